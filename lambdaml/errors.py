@@ -1,0 +1,51 @@
+"""Our errors. Each message names the cause and, where there is one, the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LambdaMLError(Exception):
+    """The base of every error that LambdaML raises on purpose."""
+
+
+class InputError(LambdaMLError, ValueError):
+    """An option, an event or a file is wrong. Trying again will not help."""
+
+
+class StoreError(LambdaMLError):
+    """A store or channel refused a request or could not be reached."""
+
+
+class StoreUnavailable(StoreError):
+    """A store failure that may pass: throttling, a lost connection, a restart."""
+
+
+class SyncError(LambdaMLError):
+    """A collective could not finish. ``missing`` holds the ranks that it waited for in vain."""
+
+    def __init__(self, message: str, missing: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = sorted(missing)
+
+
+class MessageLost(SyncError):
+    """A cache dropped a message before everyone had read it."""
+
+
+class JobError(LambdaMLError):
+    """A job started and then failed."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """``rank 3`` or ``ranks 1, 2``, cut short when there are many."""
+    ordered = sorted(set(ranks))
+    shown = ", ".join(map(str, ordered[:20]))
+    if len(ordered) > 20:
+        shown += f" and {len(ordered) - 20} more"
+    return f"rank {shown}" if len(ordered) == 1 else f"ranks {shown}"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    nearest = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

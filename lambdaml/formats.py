@@ -1,0 +1,32 @@
+"""Versions of what we store. A release reads every older version and refuses a newer one by name."""
+
+from typing import TypeVar
+
+import msgspec
+
+from lambdaml.errors import InputError
+
+T = TypeVar("T")
+
+MODEL_FORMAT = 1
+RECORD_FORMAT = 1
+CHECKPOINT_FORMAT = 1
+
+
+class NewerFormat(InputError):
+    """A later release wrote it."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def decode_versioned(data: bytes, kind: type[T], newest: int, subject: str) -> T:
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) > newest:
+            raise NewerFormat(
+                f"{subject} has format version {found}, and this LambdaML reads up to {newest}. Upgrade LambdaML."
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{subject} is damaged, or not LambdaML's ({error}). Restore or remove it.") from None

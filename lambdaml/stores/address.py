@@ -1,0 +1,77 @@
+"""Store URLs, and keeping their passwords out of everything that is printed or saved."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from lambdaml.errors import InputError
+
+PASSWORD_VARIABLE = "LAMBDAML_CHANNEL_PASSWORD"
+
+
+@dataclass(frozen=True)
+class Address:
+    """A parsed URL. ``str()`` gives its canonical form, which never holds the password."""
+
+    scheme: str
+    host: str = ""
+    port: int | None = None
+    path: str = ""
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    query: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        scheme, separator, rest = url.partition("://")
+        scheme = scheme.lower()
+        if not separator or scheme == "file":
+            return cls("file", path=os.path.abspath(os.path.expanduser(rest if separator else url)))
+        if scheme in ("s3", "dynamodb"):
+            # Keys may hold any character, so these are not split by the rules for URLs.
+            host, _, path = rest.partition("/")
+            if not host or "@" in host or ":" in host:
+                raise InputError(f"Write {scheme}://NAME/prefix; credentials come from the AWS environment.")
+            return cls(scheme, host, path=path)
+        try:
+            parts = urlsplit(url)
+            port = parts.port
+            if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
+                raise ValueError
+        except ValueError:
+            # The URL is not quoted back: a password with a stray character is the usual cause.
+            raise InputError(
+                f"That {scheme}:// URL is malformed. Write {scheme}://HOST:PORT, and percent-encode a "
+                f"password or put it in {PASSWORD_VARIABLE}."
+            ) from None
+        query = dict(parse_qsl(parts.query))
+        password = query.pop("password", None) or unquote(parts.password or "") or None
+        user = unquote(parts.username or "") or None
+        return cls(scheme, parts.hostname, port, parts.path.strip("/"), user, password, query)
+
+    def __str__(self) -> str:
+        if self.scheme == "file":
+            return self.path
+        user = f"{quote(self.user, safe='')}@" if self.user else ""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = f":{self.port}" if self.port else ""
+        path = f"/{self.path}" if self.path else ""
+        query = f"?{urlencode(self.query, safe='/')}" if self.query else ""
+        return f"{self.scheme}://{user}{host}{port}{path}{query}"
+
+    def allow_options(self, *names: str) -> None:
+        for name in self.query.keys() - set(names):
+            raise InputError(f"{self.scheme}:// has no option {name!r}. It takes {', '.join(names)}.")
+
+    def flag(self, name: str) -> bool | None:
+        """A true-or-false option of the URL; None when it is not given."""
+        if name not in self.query:
+            return None
+        if self.query[name].lower() not in ("true", "false", "1", "0"):
+            raise InputError(f"{self}: {name} must be true or false.")
+        return self.query[name].lower() in ("true", "1")
+
+    def secret(self) -> str | None:
+        """The password: the URL's, else the environment's."""
+        return self.password or os.environ.get(PASSWORD_VARIABLE) or None

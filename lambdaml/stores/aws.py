@@ -1,0 +1,85 @@
+"""boto3 clients, and what their errors mean."""
+
+import os
+import threading
+from functools import lru_cache
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from lambdaml.errors import StoreError, StoreUnavailable
+from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, Unreachable
+
+PARALLEL_REQUESTS = 32
+
+_PASSING = {
+    "ConditionalRequestConflict",
+    "InternalError",
+    "OperationAborted",
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "TransactionConflictException",
+}
+_NETWORK = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_creation = threading.Lock()
+
+
+@lru_cache(maxsize=16)
+def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[str, str]]) -> Any:
+    config = Config(
+        retries={"mode": "standard", "total_max_attempts": attempts},
+        connect_timeout=CONNECT_SECONDS,
+        read_timeout=READ_SECONDS,
+        max_pool_connections=2 * PARALLEL_REQUESTS,
+        tcp_keepalive=True,
+    )
+    session = boto3.Session()
+    # Lambda sets AWS_REGION, which other SDKs read and boto3 does not.
+    return session.client(service, session.region_name or os.environ.get("AWS_REGION"), config=config)
+
+
+def client(service: str, attempts: int = 1) -> Any:
+    """A client that, by default, never re-sends. It is kept for the sandbox's later invocations."""
+    environment = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    try:
+        with _creation:
+            return _cached_client(service, attempts, environment)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise StoreError(
+            f"Cannot set up the AWS client for {service}: {str(error).rstrip('.')}. "
+            "Check AWS_PROFILE, AWS_DEFAULT_REGION and AWS_ENDPOINT_URL."
+        ) from None
+
+
+def error_code(error: Exception) -> str:
+    return error.response.get("Error", {}).get("Code", "") if isinstance(error, exceptions.ClientError) else ""
+
+
+def explain(error: Exception, subject: str) -> StoreError | None:
+    """Say what a boto3 error means for ``subject``; None if it is not boto3's."""
+    if isinstance(error, _NETWORK):
+        return Unreachable(
+            f"Cannot reach {subject} ({error}). Check the network and AWS_ENDPOINT_URL; "
+            "a function in a VPC needs an endpoint or a NAT gateway."
+        )
+    if isinstance(error, exceptions.NoCredentialsError):
+        return StoreError(f"No AWS credentials were found for {subject}. Run `aws configure` or set AWS_PROFILE.")
+    if isinstance(error, exceptions.BotoCoreError):
+        return StoreError(f"Cannot use {subject}: {' '.join(str(error).split())}")
+    if not isinstance(error, exceptions.ClientError):
+        return None
+    code = error_code(error)
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    said = f"{error.operation_name}: {code}, {error.response.get('Error', {}).get('Message', '').rstrip('.')}"
+    if code in _PASSING or status == 429 or (status >= 500 and status not in (501, 507)):
+        return StoreUnavailable(f"{subject} is overloaded or failing ({said}). Try later or with fewer workers.")
+    if status == 403 or code.startswith("AccessDenied"):
+        return StoreError(f"Access to {subject} was denied ({said}). Check the credentials and their permissions.")
+    return StoreError(f"{subject} refused a request ({said}).")

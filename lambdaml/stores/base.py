@@ -1,0 +1,130 @@
+"""What every store can do, and what folders and S3 can do besides."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from lambdaml.errors import InputError
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# A cache drops what a crashed job left behind after this long. Memcached would read more than
+# 30 days as a timestamp.
+MESSAGE_LIFETIME_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What the collectives need to know to use a store well. All ranks must see the same one."""
+
+    one_hop_workers: int = 8  # up to here, everyone may read everyone
+    split_bytes: int = 256 * KIB  # a vector from this size on is worth reducing in segments
+    segment_bytes: int = 2 * MIB  # the largest segment
+    wave_bytes: int = 1 << 40  # the most that all ranks together may write in one round
+    volatile: bool = False  # whether it may drop a message
+    shortest_poll: float = 0.0001
+    longest_poll: float = 0.02
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    version: str
+
+
+class Store(ABC):
+    """Bytes by key. A value appears whole or not at all. Every method is safe in threads."""
+
+    url: str
+    profile: Profile
+
+    @abstractmethod
+    def put_many(self, items: Mapping[str, bytes]) -> None: ...
+
+    @abstractmethod
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        """Write unless the key exists. Of callers with distinct values, exactly one gets True."""
+
+    @abstractmethod
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """The values of those keys that exist."""
+
+    @abstractmethod
+    def get_versioned(self, key: str) -> tuple[bytes, str] | None:
+        """The value, and a version to hand to ``compare_and_swap``."""
+
+    @abstractmethod
+    def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        """Write only if the key exists and still has that version."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove the keys. A missing one is no error."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def put(self, key: str, value: bytes) -> None:
+        self.put_many({key: value})
+
+    def get(self, key: str) -> bytes | None:
+        return self.get_many([key]).get(key)
+
+    def check(self) -> None:
+        """Raise StoreError unless the store answers."""
+        self.get("messages/probe")
+
+    def wait(self, keys: Sequence[str], timeout: float, waited: float = 0.0) -> dict[str, bytes]:
+        """Wait until all keys exist or the time is up, and return those that do.
+
+        Polls grow apart with the time spent waiting, which includes the caller's earlier ``waited``.
+        """
+        started = time.monotonic()
+        found = self.get_many(keys)
+        while missing := [key for key in keys if key not in found]:
+            elapsed = time.monotonic() - started
+            if elapsed >= timeout:
+                break
+            pause = min(max((waited + elapsed) / 8, self.profile.shortest_poll), self.profile.longest_poll)
+            time.sleep(min(pause, timeout - elapsed))
+            found |= self.get_many(missing)
+        return found
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class DurableStore(Store):
+    """A store that forgets nothing, can list, and can read part of a value."""
+
+    @abstractmethod
+    def entries(self, folder: str) -> list[Entry]:
+        """Everything below a folder ("" or ending in "/"), in order of key."""
+
+    @abstractmethod
+    def folders(self, folder: str) -> list[str]:
+        """The names of the folders directly below one."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry | None: ...
+
+    @abstractmethod
+    def read_range(self, key: str, start: int, stop: int, version: str) -> bytes:
+        """Bytes ``start`` to ``stop`` of that version. Raises InputError if the value has changed."""
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url.rstrip('/')}/{key}"
+
+    def delete_folder(self, folder: str) -> None:
+        self.delete([entry.key for entry in self.entries(folder)])
+
+    def _changed(self, key: str) -> InputError:
+        return InputError(
+            f"{self.url_of(key)} has changed or gone since the job began. Start a new job on the new data."
+        )

@@ -1,0 +1,181 @@
+"""A store in a local folder: one file a key."""
+
+import hashlib
+import os
+import secrets
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from lambdaml.errors import StoreError
+from lambdaml.stores.address import Address
+from lambdaml.stores.base import DurableStore, Entry, Profile
+from lambdaml.stores.meter import Meter
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def _digest(value: bytes) -> str:
+    return hashlib.sha256(value).hexdigest()
+
+
+class FolderStore(DurableStore):
+    """Each value is written aside and then renamed or linked into place, so none is seen half done."""
+
+    profile = Profile(shortest_poll=0.00005, longest_poll=0.01)
+
+    def __init__(self, root: str, meter: Meter) -> None:
+        self.url = root
+        self._meter = meter
+
+    def put_many(self, items: Mapping[str, bytes]) -> None:
+        for key, value in items.items():
+            with self._draft(key, value) as draft:
+                os.replace(draft, self.url_of(key))
+
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        with self._draft(key, value) as draft:
+            try:
+                os.link(draft, self.url_of(key))
+            except FileExistsError:
+                return False
+            return True
+
+    def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        import fcntl  # not on Windows, where the rest of this store still works
+
+        with self._draft(key, value) as draft:
+            folder = os.open(os.path.dirname(draft), os.O_RDONLY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                current = self.get_versioned(key)
+                if current is None or current[1] != version:
+                    return False
+                os.replace(draft, self.url_of(key))
+                return True
+            finally:
+                os.close(folder)
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        found = {}
+        for key in keys:
+            try:
+                with open(self.url_of(key), "rb", buffering=0) as file:
+                    found[key] = file.readall()
+            except _ABSENT:
+                continue
+            except OSError as error:
+                raise self._refused("read", key, error) from None
+        if found:
+            self._meter.add("folder", "get", len(found))
+            self._meter.add("folder", "bytes_read", sum(map(len, found.values())))
+        return found
+
+    def get_versioned(self, key: str) -> tuple[bytes, str] | None:
+        value = self.get(key)
+        return None if value is None else (value, _digest(value))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            try:
+                with suppress(*_ABSENT):
+                    os.unlink(self.url_of(key))
+            except OSError as error:
+                raise self._refused("delete", key, error) from None
+        for folder in {os.path.dirname(key) for key in keys}:
+            with suppress(OSError):  # not empty
+                while folder:
+                    os.rmdir(self.url_of(folder))
+                    folder = os.path.dirname(folder)
+        if keys:
+            self._meter.add("folder", "delete", len(keys))
+
+    def entries(self, folder: str) -> list[Entry]:
+        def complain(error: OSError) -> None:
+            if not isinstance(error, _ABSENT):
+                raise self._refused("list", folder, error)
+
+        self._meter.add("folder", "list")
+        keys = (
+            os.path.relpath(os.path.join(parent, name), self.url).replace(os.sep, "/")
+            for parent, _, names in os.walk(self.url_of(folder), onerror=complain)
+            for name in names
+        )
+        return sorted(filter(None, map(self.stat, keys)))
+
+    def folders(self, folder: str) -> list[str]:
+        return sorted(next(os.walk(self.url_of(folder)), ("", [], []))[1])
+
+    def stat(self, key: str) -> Entry | None:
+        try:
+            status = os.stat(self.url_of(key))
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise self._refused("read", key, error) from None
+        return Entry(key, status.st_size, _version(status)) if stat.S_ISREG(status.st_mode) else None
+
+    def read_range(self, key: str, start: int, stop: int, version: str) -> bytes:
+        try:
+            with open(self.url_of(key), "rb") as file:
+                file.seek(start)
+                data = file.read(stop - start)
+                if _version(os.fstat(file.fileno())) != version:
+                    raise self._changed(key)
+        except _ABSENT:
+            raise self._changed(key) from None
+        except OSError as error:
+            raise self._refused("read", key, error) from None
+        self._meter.add("folder", "get")
+        self._meter.add("folder", "bytes_read", len(data))
+        return data
+
+    def check(self) -> None:
+        try:
+            os.makedirs(self.url, exist_ok=True)
+        except OSError as error:
+            raise self._refused("create", "", error) from None
+
+    def close(self) -> None:
+        """Nothing stays open."""
+
+    @contextmanager
+    def _draft(self, key: str, value: bytes) -> Iterator[str]:
+        folder = os.path.dirname(self.url_of(key))
+        draft = os.path.join(folder, f".draft-{secrets.token_hex(8)}")
+        try:
+            with open(self._create(draft), "wb") as file:
+                file.write(value)
+            yield draft
+        except OSError as error:
+            raise self._refused("write", key, error) from None
+        finally:
+            with suppress(OSError):
+                os.unlink(draft)
+        self._meter.add("folder", "put")
+        self._meter.add("folder", "bytes_written", len(value))
+
+    @staticmethod
+    def _create(path: str) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        # Another process may prune the folder, while it is empty, between our two calls.
+        for _ in range(100):
+            try:
+                return os.open(path, flags, 0o666)
+            except FileNotFoundError:
+                with suppress(FileNotFoundError, FileExistsError):
+                    os.makedirs(os.path.dirname(path))
+        return os.open(path, flags, 0o666)
+
+    def _refused(self, action: str, key: str, error: OSError) -> StoreError:
+        return StoreError(
+            f"Cannot {action} {self.url_of(key)}: {error.strerror}. Check the path, its permissions and the free space."
+        )
+
+
+def open_at(address: Address, meter: Meter) -> FolderStore:
+    return FolderStore(address.path, meter)

@@ -1,0 +1,120 @@
+"""A store on Memcached: ``memcached://host[:port][/prefix][?tls=true&ca=FILE]``."""
+
+import hashlib
+import re
+import ssl
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from pymemcache import exceptions
+from pymemcache.client.base import PooledClient
+
+from lambdaml.errors import InputError, StoreError, StoreUnavailable
+from lambdaml.stores.address import Address
+from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
+from lambdaml.stores.chunked import Chunked
+from lambdaml.stores.meter import Meter
+from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
+
+_ITEM_BYTES = 1_000_000  # the default cap is 1 MiB, overhead included
+_KEYS_PER_COMMAND = 60  # ElastiCache Serverless takes commands of up to 16 KB
+_LEGAL_KEY = re.compile(r"[!-~]{1,250}")
+
+
+class MemcachedStore(RemoteStore):
+    service = "memcached"
+
+    def __init__(self, address: Address, meter: Meter) -> None:
+        super().__init__(str(address), meter)
+        address.allow_options("tls", "ca")
+        if address.password:
+            raise InputError(f"{address}: Memcached takes no password. Leave it out, or use rediss://.")
+        self._prefix = f"lambdaml:{address.path}:"
+        tls = _tls_context(address)
+        self._client = PooledClient(
+            (address.host, address.port or 11211),
+            connect_timeout=CONNECT_SECONDS,
+            timeout=READ_SECONDS,
+            no_delay=True,
+            default_noreply=False,  # or a write that lost, or did not fit, would pass for a success
+            tls_context=tls,
+        )
+        # Over TLS, Memcached 1.6 can stall on a command that follows a large value in the same record.
+        self._values_per_request = 1 if tls else 8
+        # A full Memcached evicts silently, and up to three rounds' messages are alive at once.
+        self.profile = Profile(
+            segment_bytes=500_000, wave_bytes=self._request("get", self._capacity) // 8, volatile=True
+        )
+
+    def put_many(self, items: Mapping[str, bytes]) -> None:
+        def write(keys: Sequence[str]) -> None:
+            values = {self._name(key): items[key] for key in keys}
+            if self._client.set_many(values, MESSAGE_LIFETIME_SECONDS):
+                raise StoreUnavailable(f"{self.url} did not store a value. Give it more memory (-m).")
+
+        self._count_bytes("written", sum(map(len, items.values())))
+        for batch in batches(list(items), self._values_per_request):
+            self._request("put", partial(write, batch), len(batch))
+
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        name = self._name(key)
+        return self._conditional(key, value, lambda: self._client.add(name, value, MESSAGE_LIFETIME_SECONDS))
+
+    def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        swap = partial(self._client.cas, self._name(key), value, version, MESSAGE_LIFETIME_SECONDS)
+        return self._conditional(key, value, lambda: bool(swap()))
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        found: dict[str, bytes] = {}
+        for batch in batches(keys, _KEYS_PER_COMMAND):
+            names = {self._name(key): key for key in batch}
+            values = self._request("get", partial(self._client.get_many, list(names)), len(batch))
+            found |= {names[name]: value for name, value in values.items()}
+        if found:
+            self._count_bytes("read", sum(map(len, found.values())))
+        return found
+
+    def get_versioned(self, key: str) -> tuple[bytes, str] | None:
+        value, version = self._request("get", partial(self._client.gets, self._name(key)))
+        if value is None:
+            return None
+        self._count_bytes("read", len(value))
+        return value, version.decode()
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for batch in batches([self._name(key) for key in keys], _KEYS_PER_COMMAND):
+            self._request("delete", partial(self._client.delete_many, batch), len(batch))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _name(self, key: str) -> str:
+        name = self._prefix + key
+        return name if _LEGAL_KEY.fullmatch(name) else f"lambdaml#{hashlib.sha256(name.encode()).hexdigest()}"
+
+    def _capacity(self) -> int:
+        return int(self._client.stats().get(b"limit_maxbytes") or 64 * MIB)
+
+    def _explain(self, error: Exception) -> StoreError | None:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return StoreError(f"The certificate of {self.url} is not trusted. Add &ca=FILE to name its authority.")
+        if isinstance(error, OSError | exceptions.MemcacheUnexpectedCloseError):
+            return self._unreachable(error)
+        if isinstance(error, exceptions.MemcacheServerError):
+            return StoreError(f"{self.url} refused a value ({error}). It needs free memory and items of 1 MiB.")
+        if isinstance(error, exceptions.MemcacheError):
+            return StoreError(f"{self.url} does not answer as Memcached does ({error!r}). Check the port.")
+        return None
+
+
+def _tls_context(address: Address) -> ssl.SSLContext | None:
+    if not (address.flag("tls") or "ca" in address.query):
+        return None
+    try:
+        return ssl.create_default_context(cafile=address.query.get("ca"))
+    except OSError as error:
+        raise InputError(f"{address}: cannot read the ca file ({error}). Name a PEM file.") from None
+
+
+def open_at(address: Address, meter: Meter) -> Store:
+    return Chunked(MemcachedStore(address, meter), _ITEM_BYTES)

@@ -1,0 +1,166 @@
+"""A store on Redis or Valkey: ``redis[s]://[user[:password]@]host[:port][/db][?ca=FILE&cluster=true]``.
+
+Each key is a stream of one entry. Unlike a string or a list, a stream lets any number of readers
+block on it without consuming it, and since entry ids only grow, XADD is a conditional write.
+"""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisClusterException
+from redis.retry import Retry
+
+from lambdaml.errors import InputError, StoreError, StoreUnavailable
+from lambdaml.stores.address import PASSWORD_VARIABLE, Address
+from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
+from lambdaml.stores.chunked import Chunked
+from lambdaml.stores.meter import Meter
+from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
+
+_PREFIX = "lambdaml:"
+_ITEM_BYTES = 32 * MIB
+_KEYS_PER_COMMAND = 1000  # ElastiCache Serverless takes 3,999 arguments
+_LONGEST_BLOCK = READ_SECONDS / 2  # the socket's timeout would cut a longer one
+_PASSING = (
+    redis.exceptions.BusyLoadingError,
+    redis.exceptions.ClusterError,
+    redis.exceptions.ReadOnlyError,
+    redis.exceptions.TryAgainError,
+)
+
+
+class RedisStore(RemoteStore):
+    service = "redis"
+    profile = Profile(wave_bytes=256 * MIB, volatile=True)
+
+    def __init__(self, address: Address, meter: Meter) -> None:
+        super().__init__(str(address), meter)
+        address.allow_options("ca", "cluster")
+        if address.path and not address.path.isdecimal():
+            raise InputError(f"{address}: the path of a Redis URL is a database number, such as /0.")
+        settings: dict[str, Any] = {
+            "host": address.host,
+            "port": address.port or 6379,
+            "username": address.user,
+            "password": address.secret(),
+            "protocol": 2,
+            "socket_timeout": READ_SECONDS,
+            "socket_connect_timeout": CONNECT_SECONDS,
+            "retry": Retry(NoBackoff(), 0),
+        }
+        if address.scheme == "rediss":
+            settings |= {"ssl": True, "ssl_ca_certs": address.query.get("ca")}
+        self._client: Any = redis.Redis(db=int(address.path or 0), **settings)
+        cluster = address.flag("cluster")
+        self._cluster = self._request("get", self._is_cluster) if cluster is None else cluster
+        if self._cluster:
+            self._client.close()
+            self._client = self._request("get", partial(redis.RedisCluster, **settings))
+
+    def put_many(self, items: Mapping[str, bytes]) -> None:
+        def write() -> None:
+            pipeline = self._client.pipeline(transaction=False)
+            for key, value in items.items():
+                pipeline.xadd(_PREFIX + key, {b"v": value}, maxlen=1, approximate=False)
+                pipeline.expire(_PREFIX + key, MESSAGE_LIFETIME_SECONDS)
+            pipeline.execute()
+
+        self._count_bytes("written", sum(map(len, items.values())))
+        self._request("put", write, len(items))
+
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        return self._conditional(key, value, partial(self._add_entry, key, value, "0-1", create=True))
+
+    def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        moment, sequence = version.split("-")
+        successor = f"{moment}-{int(sequence) + 1}"
+        return self._conditional(key, value, partial(self._add_entry, key, value, successor, create=False))
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        return {key: value for key, (value, _) in self._read(keys).items()}
+
+    def get_versioned(self, key: str) -> tuple[bytes, str] | None:
+        return self._read([key]).get(key)
+
+    def wait(self, keys: Sequence[str], timeout: float, waited: float = 0.0) -> dict[str, bytes]:
+        deadline = time.monotonic() + timeout
+        # In a cluster one command cannot name keys of different slots, so it blocks on one at a time.
+        width = 1 if self._cluster else _KEYS_PER_COMMAND
+        found: dict[str, bytes] = {}
+        while missing := [key for key in keys if key not in found]:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return found | self.get_many(missing)
+            block = math.ceil(min(left, _LONGEST_BLOCK) * 1000)
+            streams = {_PREFIX + key: 0 for key in missing[:width]}
+            reply = self._request("get", partial(self._client.xread, streams, block=block))
+            found |= {key: value for key, (value, _) in self._unpack(reply).items()}
+        return found
+
+    def delete(self, keys: Sequence[str]) -> None:
+        for batch in batches([_PREFIX + key for key in keys], _KEYS_PER_COMMAND):
+            self._request("delete", partial(self._client.delete, *batch))  # redis-py splits these by slot
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _is_cluster(self) -> bool:
+        try:
+            return bool(self._client.info("cluster").get("cluster_enabled"))
+        except redis.exceptions.NoPermissionError:
+            return False
+
+    def _add_entry(self, key: str, value: bytes, entry_id: str, *, create: bool) -> bool:
+        pipeline = self._client.pipeline(transaction=False)
+        pipeline.xadd(_PREFIX + key, {b"v": value}, entry_id, maxlen=1, approximate=False, nomkstream=not create)
+        pipeline.expire(_PREFIX + key, MESSAGE_LIFETIME_SECONDS)
+        added = pipeline.execute(raise_on_error=False)[0]
+        if isinstance(added, Exception):
+            if "equal or smaller" in str(added):
+                return False
+            raise added
+        return added is not None
+
+    def _read(self, keys: Sequence[str]) -> dict[str, tuple[bytes, str]]:
+        def read() -> list[Any]:
+            pipeline = self._client.pipeline(transaction=False)
+            for key in keys:
+                pipeline.xrange(_PREFIX + key)
+            return [((_PREFIX + key).encode(), got) for key, got in zip(keys, pipeline.execute(), strict=True)]
+
+        return self._unpack(self._request("get", read, len(keys))) if keys else {}
+
+    def _unpack(self, streams: Any) -> dict[str, tuple[bytes, str]]:
+        found = {
+            name.decode().removeprefix(_PREFIX): (entries[-1][1][b"v"], entries[-1][0].decode())
+            for name, entries in streams or ()
+            if entries
+        }
+        self._count_bytes("read", sum(len(value) for value, _ in found.values()))
+        return found
+
+    def _explain(self, error: Exception) -> StoreError | None:
+        if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+            return StoreError(
+                f"{self.url} refused the user or password. Give the right one in the URL or in {PASSWORD_VARIABLE}."
+            )
+        if isinstance(error, redis.exceptions.OutOfMemoryError):
+            return StoreError(f"{self.url} is out of memory. Use a larger cache, or s3:// as the channel.")
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return StoreError(f"The certificate of {self.url} is not trusted. Add ?ca=FILE to name its authority.")
+        if isinstance(error, _PASSING):
+            return StoreUnavailable(f"{self.url} is not ready ({error}). Try again shortly.")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError | RedisClusterException | OSError):
+            return self._unreachable(error)
+        if isinstance(error, redis.RedisError):
+            return StoreError(f"{self.url} refused a request ({str(error)[-200:]}). It must be Redis 6.2 or later.")
+        return None
+
+
+def open_at(address: Address, meter: Meter) -> Store:
+    return Chunked(RedisStore(address, meter), _ITEM_BYTES)

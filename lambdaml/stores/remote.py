@@ -1,0 +1,84 @@
+"""Retries and request counting, shared by every store behind a network."""
+
+import random
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from lambdaml.errors import LambdaMLError, StoreError, StoreUnavailable
+from lambdaml.stores.base import Store
+from lambdaml.stores.meter import Meter
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 5.0
+READ_SECONDS = 20.0
+
+
+def batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+class Unreachable(StoreUnavailable):
+    """No answer at all, as opposed to an answer that says "later"."""
+
+
+class RemoteStore(Store):
+    """The client libraries' own retries are off: here each attempt is counted and has a deadline."""
+
+    service: str
+    retry_seconds = 30.0
+    # A server that has never answered is more likely misspelt than restarting.
+    first_contact_seconds = 2.0
+
+    def __init__(self, url: str, meter: Meter) -> None:
+        self.url = url
+        self._meter = meter
+        self._has_answered = False
+
+    @abstractmethod
+    def _explain(self, error: Exception) -> StoreError | None:
+        """Translate the client's error; StoreUnavailable if another try may work, None for a bug."""
+
+    def _request(self, verb: str, call: Callable[[], T], count: int = 1) -> T:
+        started = time.monotonic()
+        backoff = 0.02
+        while True:
+            self._meter.add(self.service, verb, count)
+            try:
+                result = call()
+            except Exception as error:
+                explained = error if isinstance(error, LambdaMLError) else self._explain(error)
+                if explained is None:
+                    raise
+                unknown = isinstance(explained, Unreachable) and not self._has_answered
+                patience = self.first_contact_seconds if unknown else self.retry_seconds
+                if not isinstance(explained, StoreUnavailable) or time.monotonic() - started > patience:
+                    raise explained from None
+                time.sleep(random.uniform(backoff / 2, backoff))
+                backoff = min(backoff * 2, patience / 8)
+            else:
+                self._has_answered = True
+                return result
+
+    def _conditional(self, key: str, value: bytes, write: Callable[[], bool]) -> bool:
+        """Run a conditional write. A retry may lose to our own first try, whose answer got lost."""
+        tries = 0
+
+        def attempt() -> bool:
+            nonlocal tries
+            tries += 1
+            return write()
+
+        self._count_bytes("written", len(value))
+        return self._request("put", attempt) or (tries > 1 and self.get(key) == value)
+
+    def _count_bytes(self, direction: str, size: int) -> None:
+        self._meter.add(self.service, f"bytes_{direction}", size)
+
+    def _unreachable(self, error: Exception) -> Unreachable:
+        return Unreachable(
+            f"Cannot reach {self.url} ({str(error).rstrip('.') or type(error).__name__}). "
+            "Check the address, that the server is running, and whether it expects TLS."
+        )

@@ -1,0 +1,164 @@
+"""A store in one S3 bucket, or spread over several: ``s3://a,b,c/prefix``."""
+
+import io
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from lambdaml.errors import StoreError, StoreUnavailable
+from lambdaml.stores import aws
+from lambdaml.stores.address import Address
+from lambdaml.stores.base import MIB, DurableStore, Entry, Profile
+from lambdaml.stores.meter import Meter
+from lambdaml.stores.pool import RequestPool
+from lambdaml.stores.remote import RemoteStore, batches
+
+_DELETE_BATCH = 1000
+
+
+class S3Store(RemoteStore, DurableStore):
+    profile = Profile(split_bytes=2 * MIB, segment_bytes=8 * MIB, shortest_poll=0.004, longest_poll=0.5)
+    multipart_bytes = 256 * MIB  # one PUT may carry 5 GB, but a failed one starts over
+
+    def __init__(self, address: Address, meter: Meter) -> None:
+        super().__init__(str(address).rstrip("/"), meter)
+        self._buckets = address.host.split(",")
+        self._prefix = f"{address.path.rstrip('/')}/" if address.path.rstrip("/") else ""
+        self.service = "s3express" if self._buckets[0].endswith("--x-s3") else "s3"
+        self._client = aws.client("s3")
+        self._pool = RequestPool(aws.PARALLEL_REQUESTS)
+
+    def put_many(self, items: Mapping[str, bytes]) -> None:
+        self._pool.each(lambda key: self._put(key, items[key]), list(items))
+
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        return self._conditional(key, value, partial(self._put_where, key, value, IfNoneMatch="*"))
+
+    def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        # MinIO lets If-Match pass on a missing key.
+        if ".amazonaws.com" not in self._client.meta.endpoint_url and self.stat(key) is None:
+            return False
+        return self._conditional(key, value, partial(self._put_where, key, value, IfMatch=version))
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        found = self._pool.each(self.get_versioned, keys)
+        return {key: item[0] for key, item in zip(keys, found, strict=True) if item}
+
+    def get_versioned(self, key: str) -> tuple[bytes, str] | None:
+        return self._get(key)
+
+    def read_range(self, key: str, start: int, stop: int, version: str) -> bytes:
+        if start >= stop:
+            return b""
+        found = self._get(key, Range=f"bytes={start}-{stop - 1}", IfMatch=version)
+        if found is None:
+            raise self._changed(key)
+        return found[0]
+
+    def stat(self, key: str) -> Entry | None:
+        def head() -> Entry | None:
+            try:
+                answer = self._client.head_object(**self._locate(key))
+            except ClientError as error:
+                if aws.error_code(error) in ("404", "NoSuchKey"):
+                    return None
+                raise
+            return Entry(key, answer["ContentLength"], answer["ETag"])
+
+        return self._request("get", head)
+
+    def delete(self, keys: Sequence[str]) -> None:
+        places = [self._locate(key) for key in keys]
+        for bucket in self._buckets:
+            objects = [{"Key": place["Key"]} for place in places if place["Bucket"] == bucket]
+            for batch in batches(objects, _DELETE_BATCH):
+                self._request("delete", partial(self._delete_batch, bucket, batch))
+
+    def entries(self, folder: str) -> list[Entry]:
+        # S3 Express lists in no order.
+        return sorted(
+            Entry(item["Key"][len(self._prefix) :], item["Size"], item["ETag"])
+            for page in self._pages(folder)
+            for item in page.get("Contents", ())
+        )
+
+    def folders(self, folder: str) -> list[str]:
+        pages = self._pages(folder, Delimiter="/")
+        return sorted({item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", ())})
+
+    def check(self) -> None:
+        for bucket in self._buckets:
+            self._get("messages/probe", Bucket=bucket)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _locate(self, key: str) -> dict[str, str]:
+        bucket = self._buckets[zlib.crc32(key.encode()) % len(self._buckets)]
+        return {"Bucket": bucket, "Key": self._prefix + key}
+
+    def _put(self, key: str, value: bytes) -> None:
+        place = self._locate(key)
+        self._count_bytes("written", len(value))
+        if len(value) < self.multipart_bytes:
+            self._request("put", partial(self._client.put_object, **place, Body=value))
+        else:
+            parts = 2 + len(value) // (8 * MIB)
+            self._request("put", lambda: self._client.upload_fileobj(io.BytesIO(value), **place), parts)
+
+    def _put_where(self, key: str, value: bytes, **condition: str) -> bool:
+        try:
+            self._client.put_object(**self._locate(key), Body=value, **condition)
+        except ClientError as error:
+            if aws.error_code(error) in ("PreconditionFailed", "NoSuchKey"):
+                return False
+            raise
+        return True
+
+    def _get(self, key: str, **arguments: str) -> tuple[bytes, str] | None:
+        def get() -> tuple[bytes, str] | None:
+            try:
+                answer = self._client.get_object(**(self._locate(key) | arguments))
+            except ClientError as error:
+                # Never 403: without s3:ListBucket that is also the answer for a key that will never be readable.
+                if aws.error_code(error) in ("NoSuchKey", "PreconditionFailed"):
+                    return None
+                raise
+            value = answer["Body"].read()
+            self._count_bytes("read", len(value))
+            return value, answer["ETag"]
+
+        return self._request("get", get)
+
+    def _delete_batch(self, bucket: str, objects: Sequence[dict[str, str]]) -> None:
+        answer = self._client.delete_objects(Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
+        for failure in answer.get("Errors", ()):
+            kind = StoreUnavailable if failure["Code"] in ("InternalError", "SlowDown") else StoreError
+            raise kind(f"Cannot delete s3://{bucket}/{failure['Key']}: {failure['Code']}. Check the permissions.")
+
+    def _pages(self, folder: str, **arguments: str) -> Iterator[dict[str, Any]]:
+        for bucket in self._buckets:
+            query = {"Bucket": bucket, "Prefix": self._prefix + folder, **arguments}
+            while True:
+                page = self._request("list", partial(self._client.list_objects_v2, **query))
+                yield page
+                if not page.get("IsTruncated"):
+                    break
+                query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _explain(self, error: Exception) -> StoreError | None:
+        if aws.error_code(error) == "NoSuchBucket":
+            return StoreError(f"The bucket of {self.url} does not exist. Check its name, or create it.")
+        explained = aws.explain(error, self.url)
+        if aws.error_code(error) in ("AccessDenied", "403"):
+            return StoreError(
+                f"{explained} Reading needs s3:GetObject and s3:ListBucket; writing, s3:PutObject and s3:DeleteObject."
+            )
+        return explained
+
+
+def open_at(address: Address, meter: Meter) -> S3Store:
+    return S3Store(address, meter)
