@@ -1,0 +1,1 @@
+"""Collectives, written once over any store."""

@@ -1,0 +1,27 @@
+"""Which pattern a collective uses."""
+
+from lambdaml.errors import InputError
+from lambdaml.stores.base import Profile
+
+PATTERNS = ("auto", "one-hop", "leader", "tree", "segmented")
+
+
+def check_pattern(pattern: str) -> None:
+    if pattern not in PATTERNS:
+        raise InputError(f"Unknown pattern {pattern!r}. Choose from {', '.join(PATTERNS)}.")
+
+
+def choose(pattern: str, size: int, workers: int, profile: Profile) -> str:
+    """The pattern for ``size`` bytes a rank."""
+    if pattern != "auto":
+        return pattern
+    # Two workers move the same bytes either way, so they split only to overlap the transfers.
+    if size >= (profile.split_bytes if workers > 2 else 2 * profile.segment_bytes):
+        return "segmented"
+    return "one-hop" if workers <= profile.one_hop_workers else "tree"
+
+
+def count_segments(size: int, workers: int, profile: Profile) -> int:
+    """One for each rank, unless that makes them tiny; whole multiples of that if they would be too large."""
+    owners = min(workers, max(1, 8 * size // profile.split_bytes))
+    return owners * max(1, -(-size // (owners * profile.segment_bytes)))

@@ -1,0 +1,181 @@
+"""One rank's messages: their keys, waiting for them, and deleting them."""
+
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeAlias
+
+from lambdaml.errors import MessageLost, SyncError, name_ranks
+from lambdaml.stores.base import MIB, Store
+
+Payload: TypeAlias = bytes | memoryview
+Letter: TypeAlias = tuple[int, str]  # the sender's rank and a tag
+
+# Signals, the checksum of the call's description, and its beginning. 64 bytes keep payloads aligned.
+_HEADER = struct.Struct("<II56s")
+_GARBAGE_KEYS = 32
+_AUDIT_SECONDS = 2.0
+
+
+class Mailbox:
+    """Messages of one rank of one run, a round at a time.
+
+    Every round must be one that no rank can finish before all have begun it. Finishing a round then
+    proves that everyone has read the round before, whose messages can go.
+
+    Signals are bits that ride on the messages: after a round, all ranks have seen the same ones.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        prefix: str,
+        *,
+        job: str,
+        rank: int,
+        workers: int,
+        timeout: float,
+        watch: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.store = store
+        self.rank = rank
+        self.workers = workers
+        self.rounds = 0
+        self.waited_seconds = 0.0
+        self.own_signals: Callable[[], int] = lambda: 0
+        self.agreed_signals = 0
+        self._prefix = prefix
+        self._job = job
+        self._timeout = timeout
+        self._watch = watch  # called during waits; it raises to end them
+        self._call = (0, b"")
+        self._signals = 0
+        self._current: dict[str, int] = {}  # key: size
+        self._previous: dict[str, int] = {}
+        self._garbage: dict[str, int] = {}
+        self._uploads: list[Future[None]] = []
+        self._uploader = ThreadPoolExecutor(4, "lambdaml-upload")
+
+    def begin(self, description: str) -> None:
+        """Start a round. All ranks must describe it alike."""
+        text = description.encode()
+        self._call = (zlib.crc32(text), text[:56])
+        self._signals = self.own_signals()
+
+    def finish(self) -> None:
+        while self._uploads:
+            self._uploads.pop().result()
+        self.rounds += 1
+        self.agreed_signals |= self._signals
+        self._garbage |= self._previous
+        self._previous, self._current = self._current, {}
+        # Deleting in batches keeps a request out of most small rounds.
+        most_bytes = min(MIB, self.store.profile.wave_bytes // (4 * self.workers))
+        if len(self._garbage) >= _GARBAGE_KEYS or sum(self._garbage.values()) >= most_bytes:
+            self.store.delete(list(self._garbage))
+            self._garbage = {}
+
+    def send(self, payloads: Mapping[str, Payload], *, background: bool = False) -> None:
+        header = _HEADER.pack(self._signals, *self._call)
+        keyed = {self._key(self.rank, tag): payload for tag, payload in payloads.items()}
+        self._current |= {key: len(payload) for key, payload in keyed.items()}
+
+        def upload() -> None:
+            self.store.put_many({key: b"".join((header, payload)) for key, payload in keyed.items()})
+
+        if background:
+            self._uploads.append(self._uploader.submit(upload))
+        else:
+            upload()
+
+    def receive(self, letters: Sequence[Letter], blame: Callable[[], Iterable[int]] | None = None) -> list[memoryview]:
+        """Wait for these messages. ``blame`` finds who is missing when their senders only pass things on."""
+        senders = {self._key(*letter): letter[0] for letter in letters}
+        found = self._wait(list(senders), self._timeout, audit=self.store.profile.volatile)
+        if len(found) < len(senders):
+            missing = set(blame() if blame else ()) or {senders[key] for key in senders.keys() - found.keys()}
+            raise SyncError(
+                f"Job {self._job!r}, round {self.rounds + 1}: nothing came from {name_ranks(missing)} within "
+                f"{self._timeout:g} s. Check that every rank is running and makes the same calls with the same "
+                "shapes, or allow a longer timeout.",
+                missing,
+            )
+        return [self._open(found[key], sender) for key, sender in senders.items()]
+
+    def arrived(self, letters: Sequence[Letter]) -> set[int]:
+        """The senders of those messages that are in the store now."""
+        senders = {self._key(*letter): letter[0] for letter in letters}
+        return {senders[key] for key in self.store.get_many(list(senders))}
+
+    def close(self, timeout: float) -> list[int]:
+        """Leave no message behind. Returns, on rank 0, the ranks that did not close in time."""
+        self._uploader.shutdown()
+        if self.rank > 0:
+            self.store.delete(list(self._garbage))
+            self.store.put(f"{self._prefix}/{self.rank}/done", "\n".join(self._previous).encode())
+            self._garbage, self._previous = {}, {}
+            return []
+        ranks = {f"{self._prefix}/{rank}/done": rank for rank in range(1, self.workers)}
+        done = self._wait(list(ranks), timeout, audit=False)
+        if late := [rank for key, rank in ranks.items() if key not in done]:
+            return late  # they may still be reading
+        theirs = [key for keys in done.values() for key in keys.decode().splitlines()]
+        ours = [key for key in theirs if key.startswith(f"{self._prefix}/")]
+        self.store.delete([*self._garbage, *self._previous, *ours, *done])
+        self._garbage, self._previous = {}, {}
+        return []
+
+    def abandon(self) -> None:
+        """Delete this rank's messages, of a run that cannot go on."""
+        self._uploader.shutdown(cancel_futures=True)
+        self.store.delete([*self._garbage, *self._previous, *self._current])
+
+    def _key(self, rank: int, tag: str) -> str:
+        # The rank comes before the round, because S3's request rates hold for each prefix.
+        return f"{self._prefix}/{rank}/{self.rounds}.{tag}"
+
+    def _wait(self, keys: list[str], timeout: float, *, audit: bool) -> dict[str, bytes]:
+        started = time.monotonic()
+        found: dict[str, bytes] = {}
+        waited, next_audit = 0.0, _AUDIT_SECONDS
+        while keys:
+            found |= self.store.wait(keys, min(max(waited / 2, 0.1), 1.0, timeout - waited), waited)
+            waited = time.monotonic() - started
+            if not (keys := [key for key in keys if key not in found]):
+                break
+            self._watch()
+            for upload in self._uploads:
+                if upload.done():
+                    upload.result()
+            if waited >= timeout:
+                break
+            if audit and waited >= next_audit:
+                self._audit()
+                next_audit = waited + min(waited, 10 * _AUDIT_SECONDS)
+        self.waited_seconds += waited
+        return found
+
+    def _audit(self) -> None:
+        """Only its writer can tell a lost message from a late one."""
+        if not all(upload.done() for upload in self._uploads):
+            return
+        keys = [*self._previous, *self._current]
+        if len(self.store.get_many(keys)) < len(keys):
+            raise MessageLost(
+                f"Job {self._job!r}, round {self.rounds + 1}: {self.store.url} lost a message of rank "
+                f"{self.rank}. It restarted or is too full; give it more memory, or use s3:// as the channel."
+            )
+
+    def _open(self, message: bytes, sender: int) -> memoryview:
+        signals, checksum, text = _HEADER.unpack_from(message.ljust(_HEADER.size, b"\0"))
+        if checksum != self._call[0]:
+            theirs = text.rstrip(b"\0").decode(errors="replace")
+            raise SyncError(
+                f"Job {self._job!r}, round {self.rounds + 1}: rank {sender} called {theirs}, but rank {self.rank} "
+                f"called {self._call[1].decode(errors='replace')}. All ranks must make the same calls in the "
+                "same order."
+            )
+        self._signals |= signals
+        return memoryview(message)[_HEADER.size :]

@@ -1,0 +1,116 @@
+"""The ways in which one round combines every rank's contribution. All give the same bits."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lambdaml.sync.choice import count_segments
+from lambdaml.sync.mailbox import Mailbox, Payload
+
+Array: TypeAlias = NDArray[Any]
+Merge: TypeAlias = Callable[[Sequence[Payload]], Payload]
+
+FAN_IN = 16
+
+
+def as_bytes(flat: Array) -> memoryview:
+    return flat.view(np.uint8).data
+
+
+def fold(parts: Sequence[Array], operation: np.ufunc) -> Array:
+    """Reduce in the one fixed order: left to right within sixteens, then the same over their results."""
+    if len(parts) > FAN_IN:
+        return fold([fold(parts[at : at + FAN_IN], operation) for at in range(0, len(parts), FAN_IN)], operation)
+    total: Array = operation(parts[0], parts[1]) if len(parts) > 1 else parts[0]
+    for part in parts[2:]:
+        operation(total, part, out=total)
+    return total
+
+
+def reducer(operation: np.ufunc, dtype: np.dtype[Any]) -> Merge:
+    return lambda parts: as_bytes(fold([np.frombuffer(part, dtype) for part in parts], operation))
+
+
+def combine(mailbox: Mailbox, pattern: str, own: Payload, merge: Merge) -> Payload:
+    """Merge whole contributions, by any pattern but the segmented one."""
+    if pattern == "one-hop":
+        mailbox.send({"all": own})
+        return merge(_collect(mailbox, own, "all"))
+    return _tree(mailbox, own, merge, mailbox.workers if pattern == "leader" else FAN_IN)
+
+
+def _collect(mailbox: Mailbox, own: Payload, tag: str) -> list[Payload]:
+    """Every rank's message with this tag, in rank order."""
+    parts: list[Payload] = [*mailbox.receive([(r, tag) for r in range(mailbox.workers) if r != mailbox.rank])]
+    parts.insert(mailbox.rank, own)
+    return parts
+
+
+def _family(rank: int, workers: int, fan_in: int) -> tuple[int | None, list[range]]:
+    """A rank's parent, and its children level by level from the leaves up."""
+    levels: list[range] = []
+    stride = 1
+    while stride < workers:
+        span = stride * fan_in
+        if rank % span:
+            return rank - rank % span, levels
+        levels.append(range(rank + stride, min(rank + span, workers), stride))
+        stride = span
+    return None, levels
+
+
+def _tree(mailbox: Mailbox, value: Payload, merge: Merge, fan_in: int) -> Payload:
+    """Up to rank 0 and down again: requests linear in the workers, and few readers for any one key."""
+    parent, levels = _family(mailbox.rank, mailbox.workers, fan_in)
+
+    def blame() -> list[int]:
+        # A rank that is silent because it waits for its children is not to blame.
+        silent = set(range(1, mailbox.workers))
+        silent -= mailbox.arrived([(rank, "up") for rank in silent])
+        waiting = {_family(rank, mailbox.workers, fan_in)[0] for rank in silent}
+        return [rank for rank in silent if rank not in waiting and rank != mailbox.rank]
+
+    for children in levels:
+        value = merge([value, *mailbox.receive([(child, "up") for child in children], blame)])
+    if parent is not None:
+        mailbox.send({"up": value})
+        value = mailbox.receive([(parent, "down")], blame)[0]
+    if any(levels):
+        mailbox.send({"down": value})
+    return value
+
+
+def segmented(mailbox: Mailbox, flat: Array, merge: Merge, out: Array) -> None:
+    """Reduce-scatter, then all-gather. A rank uploads in the background while it reduces its own segments."""
+    rank, workers = mailbox.rank, mailbox.workers
+    count = count_segments(flat.nbytes, workers, mailbox.store.profile)
+    cuts = [slice(*ends) for ends in pairwise(flat.size * index // count for index in range(count + 1))]
+    laps = [range(first, min(first + workers, count)) for first in range(0, count, workers)]
+    for lap in laps:
+        parts = {f"part{index}": as_bytes(flat[cuts[index]]) for index in lap if index % workers != rank}
+        mailbox.send(parts, background=True)
+    for index in range(rank, count, workers):
+        total = merge(_collect(mailbox, as_bytes(flat[cuts[index]]), f"part{index}"))
+        mailbox.send({f"sum{index}": total})
+        out[cuts[index]] = np.frombuffer(total, flat.dtype)
+
+    def blame() -> set[int]:
+        others = {other for other in range(workers) if other != rank}
+        sent = mailbox.arrived([(other, "part0" if other else "part1") for other in others])
+        return others - sent - ({0} if count == 1 else set())
+
+    for lap in laps:
+        theirs = [index for index in lap if index % workers != rank]
+        totals = mailbox.receive([(index % workers, f"sum{index}") for index in theirs], blame)
+        for index, total in zip(theirs, totals, strict=True):
+            out[cuts[index]] = np.frombuffer(total, flat.dtype)
+
+
+def scatter(mailbox: Mailbox, shares: Sequence[Array], merge: Merge) -> Payload:
+    """Reduce share r of every rank on rank r alone."""
+    rank = mailbox.rank
+    mailbox.send({f"to{r}": as_bytes(share) for r, share in enumerate(shares) if r != rank}, background=True)
+    return merge(_collect(mailbox, as_bytes(shares[rank]), f"to{rank}"))
