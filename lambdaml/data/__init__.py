@@ -1,0 +1,1 @@
+"""From the user's files to one shard a worker, under one schema."""

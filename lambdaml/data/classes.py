@@ -1,0 +1,64 @@
+"""The job's list of classes, and each row's place in it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lambdaml.data.block import Labels
+from lambdaml.data.cells import shown, to_number
+from lambdaml.data.source import MAX_CLASSES, Schema, Source
+from lambdaml.errors import InputError
+
+UNKNOWN_CLASS = -1
+_MOST_FRACTIONAL_CLASSES = 20
+
+ClassType = Literal["number", "text", "bool"]
+
+
+def _value(spelling: str) -> int | float | None:
+    """Whole numbers stay exact: two long ids are two classes."""
+    number = to_number(spelling)
+    return int(spelling) if number is not None and spelling.lstrip("+-").isdecimal() else number
+
+
+def list_classes(source: Source, spellings: Sequence[str]) -> tuple[list[str], ClassType]:
+    """The classes in ascending order. Equal numbers are one class, spelt as they first were."""
+    values = [_value(spelling) for spelling in spellings]
+    stored = source.arrays[0].labels if source.arrays else None
+    kind = np.dtype(stored.dtype).kind if stored else "f"
+    class_type: ClassType = "bool" if kind == "b" else "text" if kind in "US" or None in values else "number"
+    first: dict[Any, str] = {}
+    for spelling, value in zip(spellings, values, strict=True):
+        first.setdefault(value if class_type == "number" else spelling, spelling)
+    classes = sorted(first.values(), key=str if None in values else lambda spelling: _value(spelling) or 0)
+    fractional = any(value is not None and value != int(value) for value in values)
+    if len(classes) > (_MOST_FRACTIONAL_CLASSES if fractional else MAX_CLASSES):
+        raise InputError(
+            f"The labels of {source.name} have too many values to be classes: {shown(classes[0])}, "
+            f"{shown(classes[1])} and at least {len(classes) - 2:,} more. For a continuous label use --model linear; "
+            "for another column, --label."
+        )
+    if len(classes) == 1:
+        raise InputError(
+            f"Every row of {source.name} has the label {shown(classes[0])}, and a classifier needs two classes. "
+            "Check the data and --label."
+        )
+    return classes, class_type
+
+
+class LabelCoder:
+    """Turns a block's labels into targets: numbers as they are, classes as their position or UNKNOWN_CLASS."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._is_regression = schema.classes is None
+        self._key = _value if schema.class_type == "number" else str
+        self._positions = {self._key(spelling): at for at, spelling in enumerate(schema.classes or ())}
+        self.dtype = np.float64 if self._is_regression else np.int32
+
+    def __call__(self, labels: Labels) -> NDArray[Any]:
+        if self._is_regression:
+            return labels.values
+        known = [self._positions.get(self._key(spelling), UNKNOWN_CLASS) for spelling in labels.spellings]
+        return np.array(known, np.int32).take(labels.values)

@@ -1,0 +1,88 @@
+"""Finding the files that a DATA argument names, and reading ranges of them."""
+
+import glob
+import os
+import re
+import threading
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Self
+
+from lambdaml.data.source import DataFile
+from lambdaml.errors import InputError
+from lambdaml.stores import Address, DurableStore, Meter, open_durable
+
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def _is_hidden(relative: str) -> bool:
+    """Markers and checksums that tools leave beside their output, such as _SUCCESS and .part-0.crc."""
+    return relative.endswith(("/", "_$folder$")) or any(part[:1] in "._" for part in relative.split("/") if part)
+
+
+def _matches(key: str, pattern: str) -> bool:
+    """As a shell would match: a wildcard does not cross a slash, and a matching folder brings its files."""
+    parts, wanted = key.split("/"), pattern.rstrip("/").split("/")
+    return len(parts) >= len(wanted) and all(map(fnmatchcase, parts, wanted))
+
+
+class Files:
+    """Local and S3 files by URL. Safe in threads."""
+
+    def __init__(self, meter: Meter | None = None, watch: Callable[[], None] = lambda: None) -> None:
+        self._meter = meter
+        self._watch = watch  # called before each read; it raises to end a long load
+        self._stores: dict[str, DurableStore] = {}
+        self._lock = threading.Lock()
+
+    def find(self, location: str) -> list[DataFile]:
+        """The non-empty files at a path, below a folder or matching a glob, in order of name."""
+        store, key = self._locate(location)
+        if one := self.stat(location):
+            if one.size == 0:
+                raise InputError(f"{one.url} is empty. Name a file with rows in it.")
+            return [one]
+        folder = f"{key.rstrip('/')}/" if key else ""
+        entries = [entry for entry in store.entries(folder) if not _is_hidden(entry.key[len(folder) :])]
+        if not entries and (wildcard := _WILDCARD.search(key)):
+            folder = key[: key.rfind("/", 0, wildcard.start()) + 1]
+            if store.url.startswith("s3://"):
+                entries = [entry for entry in store.entries(folder) if _matches(entry.key, key)]
+            else:
+                paths = sorted(glob.glob(key, root_dir=store.url, recursive=True))
+                entries = [e for p in paths for e in (*store.entries(f"{p}/"), store.stat(p)) if e]
+            entries = [entry for entry in dict.fromkeys(entries) if not _is_hidden(entry.key[len(folder) :])]
+        if not (found := [DataFile(store.url_of(e.key), e.size, e.version) for e in entries if e.size]):
+            raise InputError(f"No data at {location}: no such file, and no file below it. Check the path.")
+        return found
+
+    def stat(self, url: str) -> DataFile | None:
+        store, key = self._locate(url)
+        entry = store.stat(key) if key and not key.endswith("/") else None
+        return DataFile(store.url_of(key), entry.size, entry.version) if entry else None
+
+    def read(self, file: DataFile, start: int, stop: int) -> bytes:
+        self._watch()
+        store, key = self._locate(file.url)
+        return store.read_range(key, start, min(stop, file.size), file.version)
+
+    def _locate(self, url: str) -> tuple[DurableStore, str]:
+        address = Address.parse(url)
+        if address.scheme == "file":
+            drive, path = os.path.splitdrive(address.path)
+            root, key = drive + os.sep, path.replace(os.sep, "/").lstrip("/")
+        elif address.scheme == "s3":
+            root, key = f"s3://{address.host}", address.path
+        else:
+            raise InputError(f"Data must be a local path or an s3:// URL, not {address}. Download it first.")
+        with self._lock:
+            if root not in self._stores:
+                self._stores[root] = open_durable(root, self._meter)
+            return self._stores[root], key
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for store in self._stores.values():
+            store.close()

@@ -1,0 +1,83 @@
+"""Parsed blocks from pieces of any format, with download and parsing overlapped."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from lambdaml.data import npy
+from lambdaml.data.block import Block, RowFault
+from lambdaml.data.files import Files
+from lambdaml.data.libsvm import parse_libsvm
+from lambdaml.data.source import LabelKind, Source
+from lambdaml.data.stripes import Piece, read_ahead, read_lines
+from lambdaml.data.table import TableParser
+from lambdaml.errors import InputError
+
+Parser: TypeAlias = Callable[[memoryview], tuple[Block, int]]
+
+# The parser's temporary arrays for this much text stay in a core's cache.
+_BLOCK_BYTES = 256 << 10
+
+
+class Parsed(NamedTuple):
+    blocks: list[Block]
+    lines: int
+
+
+def read_pieces(files: Files, source: Source, pieces: Sequence[Piece], labels: LabelKind) -> Iterator[Parsed]:
+    """One result a piece. A RowFault's line counts from the start of the piece that was due."""
+    depth = 4 if source.files[0].url.startswith("s3://") else 1
+    if source.format == "npy":
+
+        def read_block(piece: Piece) -> Block:
+            return npy.read_block(files, source, source.arrays[piece.file], piece.start, piece.stop, labels)
+
+        for future in read_ahead(pieces, read_block, depth):
+            yield Parsed([future.result()], future.result().rows)
+        return
+
+    def read_text(piece: Piece) -> bytes:
+        text = read_lines(files, source.files[piece.file], piece.start, piece.stop, source.newline.encode())
+        return text.replace(b"\r", b"\n") if source.newline == "\r" else text
+
+    parse = _parser(source, labels)
+    for text in read_ahead(pieces, read_text, depth):
+        yield _parse_piece(text.result(), parse)
+
+
+def _parser(source: Source, labels: LabelKind) -> Parser:
+    return TableParser(source, labels) if source.format == "csv" else partial(parse_libsvm, labels=labels)
+
+
+def _parse_piece(text: bytes, parse: Parser) -> Parsed:
+    blocks, lines, start = [], 0, 0
+    while start < len(text):
+        stop = text.find(b"\n", start + _BLOCK_BYTES) + 1 or len(text)
+        try:
+            block, count = parse(memoryview(text)[start:stop])
+        except RowFault as fault:
+            raise RowFault(lines + fault.line, fault.problem) from None
+        if block.rows:
+            blocks.append(block)
+        lines, start = lines + count, stop
+    return Parsed(blocks, lines)
+
+
+def locate(source: Source, piece: Piece, line: int, problem: str) -> InputError:
+    """The error for a fault at ``line``, counted from 0 in the piece's file."""
+    place = f"row {line}" if source.format == "npy" else f"line {line + 1}"
+    return InputError(f"{source.files[piece.file].url}, {place}: {problem}.")
+
+
+def read_all(files: Files, source: Source, pieces: Sequence[Piece], labels: LabelKind) -> Iterator[Block]:
+    """Every block of all of a source's pieces, for a reader that works alone."""
+    parsed = read_pieces(files, source, pieces, labels)
+    lines = 0
+    for piece in pieces:
+        lines = lines if piece.start else 0
+        try:
+            blocks, count = next(parsed)
+        except RowFault as fault:
+            raise locate(source, piece, lines + fault.line, fault.problem) from None
+        lines += count
+        yield from blocks

@@ -1,0 +1,84 @@
+"""What is known about a data set before any worker reads it. It is part of the job's record."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+MAX_INDEX = 50_000_000
+MAX_CLASSES = 10_000
+MAX_LINE_BYTES = 64 << 20
+
+LabelKind: TypeAlias = Literal["classes", "numbers", "none"]
+
+
+class DataFile(Struct, frozen=True):
+    url: str
+    size: int
+    version: str
+
+
+class Columns(Struct, frozen=True, kw_only=True):
+    """Which columns of a table or array hold what."""
+
+    count: int
+    label: int | None
+    features: list[int]
+    header: list[str] | None = None
+
+
+class Npy(Struct, frozen=True):
+    """Where an array lies in a .npy file."""
+
+    file: DataFile
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    fortran_order: bool
+
+
+class ArrayPart(Struct, frozen=True, kw_only=True):
+    """Features and their labels. With ``indptr`` and ``indices``, ``values`` is the data of a CSR matrix."""
+
+    values: Npy
+    labels: Npy | None = None
+    indptr: Npy | None = None
+    indices: Npy | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.indptr.shape[0] - 1 if self.indptr else self.values.shape[0]
+
+
+class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    format: str
+    files: list[DataFile]
+    pinned: bool = False  # file r belongs to rank r
+    newline: str = "\n"
+    delimiter: str = ","
+    decimal_comma: bool = False
+    columns: Columns | None = None
+    arrays: list[ArrayPart] = []
+    width: int | None = None  # the number of features, where something other than the rows fixes it
+    notes: list[str] = []
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def all_files(self) -> list[DataFile]:
+        """Also those that hold an array's labels or indices."""
+        arrays = (array for part in self.arrays for array in (part.labels, part.indptr, part.indices))
+        return [*self.files, *(array.file for array in arrays if array)]
+
+
+class Schema(Struct, frozen=True, kw_only=True):
+    """How rows become features and labels. All ranks agree on it, and the model file keeps it."""
+
+    features: int
+    index_base: int = 1  # the LIBSVM index of column 0
+    classes: list[str] | None = None
+    class_type: Literal["number", "text", "bool"] = "number"
+    feature_names: list[str] | None = None
+    label_name: str | None = None
+    columns: Columns | None = None  # the training table's layout, for files without a header
