@@ -1,0 +1,77 @@
+"""Consensus ADMM."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from lambdaml.algorithms.base import Algorithm, State, soft_threshold
+from lambdaml.algorithms.descent import Problem
+from lambdaml.algorithms.lbfgs import Lbfgs
+from lambdaml.algorithms.newton import Newton, hessian_is_cheap
+from lambdaml.models.objective import Objective, Vector
+from lambdaml.sync.group import Group
+
+_BALANCING_ROUNDS = 100  # convergence is only proven once rho stays put
+
+
+def _dot(a: Vector, b: Vector) -> float:
+    """Not by BLAS, whose rounding differs between processors: all ranks must choose the same rho."""
+    return float((a * b).sum())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admm(Algorithm):
+    """Each worker minimises its loss plus ``rho/2 |x - z + u|^2``; ``z = prox(mean(x + u))``; ``u += x - z``.
+
+    A round all-reduces one vector. The penalties act only in the prox, so L1 gives exact zeros. It reaches
+    the optimum; ``rho`` is doubled or halved to keep the relative residuals within a factor of two.
+
+    Boyd et al., "Distributed optimization and statistical learning via the ADMM", 2011.
+    """
+
+    replicated: ClassVar[bool] = False
+    most_rounds: ClassVar[int | None] = 1000
+
+    rho: float = 0.1
+    tol: float = 3e-4  # on the relative residuals
+
+    def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
+        zeros = np.zeros_like(model)
+        return State(model, epoch=epoch).remember(x=model, u=zeros, mean_u=zeros, rho=self.rho)
+
+    def round(self, state: State, objective: Objective, group: Group) -> State:
+        workers, rho, old_z = group.workers, state.number("rho"), state.model
+        local = Problem(workers / objective.total_rows, np.full(old_z.size, rho), None, old_z - state.memory["u"])
+        x = self._minimise(state.memory["x"], local, objective, group)
+        sent = x + state.memory["u"]
+        extras = [objective.loss_gradient(old_z)[0], _dot(x, x), _dot(sent, sent)]
+        means = group.all_reduce(np.concatenate((extras, sent)), "mean")
+        (loss, x_squared, sent_squared), v = means[:3], means[3:]
+        shrunk = v if objective.lasso is None else soft_threshold(v, objective.lasso / rho)
+        z = rho * shrunk / (rho + objective.ridge)
+
+        # The residuals follow from those means, which spares a second round.
+        gap = math.sqrt(max(x_squared - 2 * _dot(z, v - state.memory["mean_u"]) + _dot(z, z), 0))
+        u_norm = math.sqrt(max(sent_squared - 2 * _dot(z, v) + _dot(z, z), 0))
+        x_norm = max(math.sqrt(x_squared), 1e-12)
+        primal, dual = gap / x_norm, math.sqrt(_dot(z - old_z, z - old_z)) / max(u_norm, 1e-3 * x_norm)
+        factor = 1.0
+        if state.step < _BALANCING_ROUNDS:
+            factor = 2.0 if primal > 2 * dual and rho < 1e8 else 0.5 if dual > 2 * primal and rho > 1e-8 else 1.0
+        return State(
+            z,
+            loss=float(loss * workers / objective.total_rows) + objective.penalty(old_z),
+            step=state.step + 1,
+            epoch=state.epoch + 1,
+            converged=max(primal, dual) <= self.tol,
+        ).remember(x=x, u=(sent - z) / factor, mean_u=(v - z) / factor, rho=rho * factor)
+
+    def _minimise(self, start: Vector, problem: Problem, objective: Objective, group: Group) -> Vector:
+        tol = min(self.tol**2 / 100, 1e-6)
+        solver, most_steps = (Newton(tol=tol), 15) if hessian_is_cheap(objective) else (Lbfgs(tol=tol), 50)
+        state = solver.init(start, 0, objective, group)
+        while state.step < most_steps and not state.converged:
+            state = solver.advance(state, solver.evaluate(state.memory["trial"], objective), problem)
+        return state.memory["trial"] if state.converged else state.model

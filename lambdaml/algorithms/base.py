@@ -1,0 +1,55 @@
+"""What an algorithm is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lambdaml.models.objective import Objective, Vector
+from lambdaml.sync.group import Group
+
+
+@dataclass(frozen=True)
+class State:
+    """All that an algorithm remembers. Its arrays are never written to."""
+
+    model: Vector  # the best global model so far, the same on every rank
+    loss: float | None = None  # its objective, or an estimate
+    step: int = 0
+    epoch: int = 0  # passes over the data that ``model`` reflects
+    converged: bool = False  # a vote, which the next round carries to all ranks
+    memory: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def remember(self, **values: NDArray[Any] | float) -> Self:
+        return replace(self, memory=self.memory | {name: np.asarray(value) for name, value in values.items()})
+
+    def number(self, name: str) -> float:
+        return float(self.memory[name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    """A frozen configuration with ``init`` and ``round``. It sees no key and no clock."""
+
+    replicated: ClassVar[bool] = True  # every rank has the same state
+    exact_loss: ClassVar[bool] = False  # ``state.loss`` is the objective at ``state.model``
+    most_rounds: ClassVar[int | None] = None
+
+    @abstractmethod
+    def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
+        """The state that starts from this model, with this many epochs done."""
+
+    @abstractmethod
+    def round(self, state: State, objective: Objective, group: Group) -> State:
+        """A bounded amount of work. All ranks make the same collective calls in it, perhaps none."""
+
+    def finished(self, state: State) -> bool:
+        """Whether the work that was asked for is done. It must be the same on every rank."""
+        return False
+
+
+def soft_threshold(x: Vector, by: Vector) -> Vector:
+    shrunk: Vector = x - np.clip(x, -by, by)
+    return shrunk

@@ -1,0 +1,43 @@
+"""Running a saved model over a file, a block at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lambdaml.data.block import Block
+from lambdaml.data.classes import LabelCoder
+from lambdaml.data.dataset import Matrix, to_matrix
+from lambdaml.data.describe import Reading, describe
+from lambdaml.data.files import Files
+from lambdaml.data.reader import read_all
+from lambdaml.data.shard import base_of, check_indices
+from lambdaml.data.stripes import deal
+from lambdaml.errors import InputError
+from lambdaml.models.model import Model, schema_of
+from lambdaml.models.scoring import note_unknown, tally, to_metrics
+
+
+def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> Iterator[tuple[Matrix, Block]]:
+    """The file's rows in order, in the model's columns. What the user should know is added to ``notes``."""
+    schema, high, rows = schema_of(model), -1, 0
+    with Files() as files:
+        source = describe(files, location, reading)
+        notes += source.notes
+        for block in read_all(files, source, deal(source, 1), reading.labels):
+            if block.high >= block.low:
+                check_indices(source, block.low, block.high, schema)
+                high = max(high, block.high)
+            rows += block.rows
+            yield to_matrix(block, base_of(source, schema), schema.features), block
+    if not rows:
+        raise InputError(f"{location} has no rows. Name a file with rows in it.")
+    notes += check_indices(source, None, high, schema)
+
+
+def evaluate(model: Model, location: str, reading: Reading, notes: list[str]) -> dict[str, float]:
+    coder, totals = LabelCoder(schema_of(model)), np.zeros(4)
+    for features, block in stream(model, location, reading, notes):
+        assert block.labels is not None
+        totals += tally(model, features, coder(block.labels))
+    notes += note_unknown(location, totals)
+    return to_metrics(model, totals)

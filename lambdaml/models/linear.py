@@ -1,0 +1,148 @@
+"""Logistic regression, the linear SVM and least squares, as an Objective."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lambdaml.data.dataset import Dataset, Matrix
+from lambdaml.data.source import Schema
+from lambdaml.errors import InputError
+from lambdaml.models.losses import loss_of
+from lambdaml.models.model import Model, count_outputs
+from lambdaml.models.objective import Objective, Vector
+from lambdaml.models.scaling import Scaling, measure
+from lambdaml.sync.group import Group
+
+_POWER_ITERATIONS = 6
+# How far below the limit of stability the default step stays, to keep the noise of batches small.
+_NOISE_MARGIN = 16
+
+
+class LinearObjective(Objective):
+    """``x`` holds, for each output, the scaled weights and then the intercept. Making one takes two rounds."""
+
+    def __init__(
+        self,
+        kind: str,
+        schema: Schema,
+        data: Dataset,
+        group: Group,
+        *,
+        l2: float | None = None,
+        l1: float = 0.0,
+        standardise: bool = True,
+    ) -> None:
+        self._kind, self._schema, self._data = kind, schema, data
+        self._shape = (count_outputs(schema), schema.features + 1)
+        self._loss = loss_of(kind, self._shape[0])
+        self._moments = measure(data, group)
+        self.size = self._shape[0] * self._shape[1]
+        self.rows = data.rows
+        self.total_rows = sum(self._moments.shard_rows)
+        self.largest_shard = max(self._moments.shard_rows)
+        if not self.total_rows:
+            raise InputError("No rows are left to train on. Hold fewer out with --validation.")
+        self.l1 = l1
+        self.l2 = l2 if l2 is not None else 0.0 if l1 else 1 / self.total_rows
+        self._scaling = (
+            Scaling.standard(self._moments, self.l2 / self._loss.most_curvature, center_targets=kind == "linear")
+            if standardise
+            else Scaling.none(schema.features)
+        )
+        inverse = np.tile(np.append(1 / self._scaling.scale, 0), self._shape[0])
+        self.ridge = self.l2 * inverse * inverse
+        self.lasso = l1 * inverse if l1 else None
+
+    def initial(self) -> Vector:
+        return np.zeros(self.size)
+
+    def loss_of_nothing(self) -> float:
+        """A classifier's objective when all weights are zero; for regression it is not known."""
+        if self._schema.classes is None:
+            return math.inf
+        return self._loss(np.zeros((1, self._shape[0])), np.zeros(1, np.intp)).total
+
+    def to_model(self, x: Vector) -> Model:
+        weight, bias = self._unscale(x)
+        return Model(self._kind, self._schema, weight, bias + self._scaling.offset, l2=self.l2, l1=self.l1)
+
+    def loss_gradient(self, x: Vector, batch: NDArray[np.intp] | None = None) -> tuple[float, Vector]:
+        weight, bias = self._unscale(x)
+        columns = np.ascontiguousarray(weight.T)
+        bias += self._scaling.offset
+        total, by_weight, by_bias = 0.0, np.zeros_like(columns), np.zeros_like(bias)
+        for features, targets in self._data.chunks(len(bias)) if batch is None else [self._data.take(batch)]:
+            terms = self._loss(features @ columns + bias, targets)
+            total += terms.total
+            by_weight += features.T @ terms.slopes
+            by_bias += terms.slopes.sum(axis=0)
+        return total, self._rescale(by_weight, by_bias)
+
+    def loss_gradient_hessian(self, x: Vector) -> tuple[float, Vector, Vector]:
+        outputs, width = self._shape
+        scale = np.append(self._scaling.scale, 1)
+        columns = (x.reshape(self._shape) / scale).T
+        total, gradient, hessian = 0.0, np.zeros(self._shape), np.zeros((self.size, self.size))
+        for features, targets in self._data.chunks(self.size, densify=True):
+            # Centred before the products are taken: afterwards, a large mean would cancel every digit.
+            rows = np.ones((len(targets), width))
+            np.subtract(features, self._scaling.center, out=rows[:, :-1])
+            terms = self._loss(rows @ columns + self._scaling.offset, targets)
+            total += terms.total
+            gradient += terms.slopes.T @ rows
+            for output, roots in enumerate(np.sqrt(terms.curvature).T):
+                weighted, block = rows * roots[:, None], slice(output * width, (output + 1) * width)
+                hessian[block, block] += weighted.T @ weighted
+            if terms.coupling is not None:
+                coupled = (terms.coupling[:, :, None] * rows[:, None, :]).reshape(len(targets), self.size)
+                hessian -= coupled.T @ coupled
+        inverse = np.tile(1 / scale, outputs)
+        return total, gradient.ravel() * inverse, hessian * inverse * inverse[:, None]
+
+    def safe_lr(self, group: Group, batch_rows: int | None, *, local: bool) -> float:
+        spread = self._largest_eigenvalue(None if local else group)
+        spread, longest_row = group.all_reduce(np.array([spread, self._longest_row()]), "max")
+        if batch_rows is not None:
+            moments, scaling = self._moments, self._scaling
+            mean_row = 1 + np.sum((moments.variance + (moments.mean - scaling.center) ** 2) / scaling.scale**2)
+            # Where slopes are unbounded, one outlying row in a batch can throw the model off.
+            spread += max(_NOISE_MARGIN * mean_row, 0 if self._loss.bounded_slope else longest_row) / batch_rows
+        return float(1 / (self._loss.most_curvature * spread + self.ridge.max()))
+
+    def _unscale(self, x: Vector) -> tuple[Vector, Vector]:
+        table = x.reshape(-1, self._shape[1])
+        weight = table[:, :-1] / self._scaling.scale
+        return weight, table[:, -1] - weight @ self._scaling.center
+
+    def _rescale(self, by_weight: Vector, by_bias: Vector) -> Vector:
+        """The chain rule through ``_unscale``."""
+        gradient = np.empty((len(by_bias), self._shape[1]))
+        gradient[:, :-1] = (by_weight.T - by_bias[:, None] * self._scaling.center) / self._scaling.scale
+        gradient[:, -1] = by_bias
+        return gradient.ravel()
+
+    def _largest_eigenvalue(self, group: Group | None) -> float:
+        """Of the scaled rows' second moment, over all shards or, without a group, over this one."""
+        direction, length = 1 + np.sin(np.arange(self._shape[1]) ** 2.0) * 2, 0.0
+        for _ in range(_POWER_ITERATIONS):
+            weight, bias = self._unscale(direction / np.linalg.norm(direction))
+            by_weight, by_bias = np.zeros_like(weight.T), np.zeros(1)
+            for features, _ in self._data.chunks():
+                scores = features @ weight.T + bias
+                by_weight += features.T @ scores
+                by_bias += scores.sum()
+            product = self._rescale(by_weight, by_bias)
+            direction = group.all_reduce(product) / self.total_rows if group else product / max(self.rows, 1)
+            if not (length := float(np.linalg.norm(direction))):
+                break
+        return length
+
+    def _longest_row(self) -> float:
+        """The largest squared length of a scaled row."""
+        weights, center = self._scaling.scale**-2, self._scaling.center
+        chunks: Iterable[tuple[Matrix, Any]] = self._data.chunks()
+        longest = (((rows * rows) @ weights - 2 * (rows @ (weights * center))).max() for rows, _ in chunks)
+        return float(max(longest, default=-np.inf) + 1 + weights @ (center * center))
