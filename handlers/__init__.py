@@ -1,0 +1,1 @@
+"""Lambda entry points. Each is a thin call into lambdaml."""

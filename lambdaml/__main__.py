@@ -1,0 +1,3 @@
+from lambdaml.cli import main
+
+raise SystemExit(main())

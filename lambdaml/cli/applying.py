@@ -1,0 +1,89 @@
+"""``predict`` and ``evaluate``. They import NumPy only when they run."""
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from lambdaml.cli.display import AddCommand, format_metrics, print_json, print_remarks
+from lambdaml.data.describe import FORMATS, Reading
+from lambdaml.data.source import LabelKind
+
+if TYPE_CHECKING:
+    from lambdaml.models.model import Model
+
+
+def register(add: AddCommand) -> None:
+    predict = add("predict", "print one prediction a row, as CSV")
+    evaluate = add("evaluate", "score a model on labelled data")
+    for command, run in ((predict, _predict), (evaluate, _evaluate)):
+        command.add_argument("model", metavar="MODEL", help="a model file, local or s3://")
+        command.add_argument("data", metavar="DATA", help="a file, folder or glob, local or s3://")
+        command.add_argument("--format", choices=FORMATS, help="the data's format (default: detected)")
+        command.add_argument("--label", metavar="COLUMN", help="the label's column (default: as in training)")
+        command.set_defaults(run=run, label_file=None)
+    predict.add_argument("--proba", action="store_true", help="print each class's probability, under a header")
+    evaluate.add_argument("--label-file", metavar="PATH", help="the labels of .npy features")
+
+
+def _reading(model: "Model", arguments: argparse.Namespace, labels: LabelKind) -> Reading:
+    from lambdaml.models.model import schema_of
+
+    return Reading(
+        labels=labels,
+        format=arguments.format,
+        label=arguments.label,
+        label_file=arguments.label_file,
+        schema=schema_of(model),
+    )
+
+
+def _predictions(model: "Model", arguments: argparse.Namespace, notes: list[str]) -> Iterator[list[Any]]:
+    from lambdaml.models.applying import stream
+    from lambdaml.models.model import best_classes, probabilities_of, scores_of
+
+    for features, _ in stream(model, arguments.data, _reading(model, arguments, "none"), notes):
+        if arguments.proba:
+            yield probabilities_of(model, features).tolist()
+        elif model.classes:
+            yield [model.classes[best] for best in best_classes(scores_of(model, features)).tolist()]
+        else:
+            yield scores_of(model, features)[:, 0].tolist()
+
+
+def _predict(arguments: argparse.Namespace) -> int:
+    from lambdaml.models.model import load
+
+    model, notes = load(arguments.model), list[str]()
+    blocks = _predictions(model, arguments, notes)
+    if arguments.json:
+        # Collected first, so that an error in a late row still leaves exactly one JSON value.
+        rows = [row for block in blocks for row in block]
+        body = {"probabilities" if arguments.proba else "predictions": rows}
+        print(json.dumps({"classes": model.classes, **body, "notes": notes}))
+    else:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        for number, block in enumerate(blocks):
+            if arguments.proba and number == 0:
+                writer.writerow(model.classes or ())
+            writer.writerows(block if arguments.proba else ([value] for value in block))
+    print_remarks("note", notes)
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace) -> int:
+    from lambdaml.models.applying import evaluate
+    from lambdaml.models.model import load
+
+    model, notes = load(arguments.model), list[str]()
+    metrics = evaluate(
+        model, arguments.data, _reading(model, arguments, "classes" if model.classes else "numbers"), notes
+    )
+    if arguments.json:
+        print_json({**metrics, "notes": notes})
+    else:
+        print(format_metrics(metrics))
+    print_remarks("note", notes)
+    return 0

@@ -1,0 +1,117 @@
+"""What the commands print. Progress goes to standard error, results to standard output."""
+
+import argparse
+import json
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from lambdaml.client.watch import Observer
+from lambdaml.jobs.result import Result
+
+AddCommand: TypeAlias = Callable[[str, str], argparse.ArgumentParser]
+
+FAILED, BAD_INPUT, STOPPED = 1, 2, 3
+_PLAIN_SECONDS = 1.0
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_remarks(kind: str, remarks: Iterable[str]) -> None:
+    for remark in remarks:
+        print(f"{kind}: {remark}", file=sys.stderr)
+
+
+class Terminal(Observer):
+    """One line that keeps changing on a terminal; elsewhere, a plain line now and then."""
+
+    def __init__(self) -> None:
+        self._is_live = sys.stderr.isatty()
+        self._showing = False
+        self._last_line, self._last_time = "", 0.0
+        self._last_round = 0
+
+    def say(self, message: str) -> None:
+        self.clear()
+        print(message, file=sys.stderr, flush=True)
+
+    def status(self, message: str) -> None:
+        if self._is_live:
+            sys.stderr.write(f"\r\x1b[K{message[: shutil.get_terminal_size().columns - 1]}")
+            sys.stderr.flush()
+            self._showing = True
+        elif message != self._last_line and time.monotonic() - self._last_time >= _PLAIN_SECONDS:
+            self._last_line, self._last_time = message, time.monotonic()
+            print(message, file=sys.stderr, flush=True)
+
+    def progress(self, result: Result) -> None:
+        if result.objective is None:
+            if self._is_live:
+                started = sum(rank["state"] != "unstarted" for rank in result.ranks)
+                doing = "loading" if started == result.workers else f"{started} of {result.workers} workers started"
+                self.status(f"{doing}  {result.seconds:.1f} s")
+        elif self._is_live or result.rounds != self._last_round:
+            self._last_round = result.rounds
+            self.status(
+                f"round {result.rounds}  epoch {result.epochs}  loss {result.objective:.6g}  {result.seconds:.1f} s"
+            )
+
+    def finish(self, result: Result) -> None:
+        """Even a job too quick to watch leaves one line of progress in a log."""
+        if not self._is_live and result.state != "failed":
+            self._last_time, self._last_round = 0.0, -1
+            self.progress(result)
+        self.clear()
+
+    def clear(self) -> None:
+        if self._showing:
+            sys.stderr.write("\r\x1b[K")
+            self._showing = False
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    scores = [
+        f"{name} {metrics[name]:{form}}"
+        for name, form in (("accuracy", ".4f"), ("rmse", ".6g"), ("loss", ".6g"))
+        if name in metrics
+    ]
+    return ", ".join([*scores, f"{metrics['rows']:,} rows"])
+
+
+def print_summary(result: Result, out: str | None = None) -> None:
+    usage = result.usage
+    rows = [("job", result.job), ("state", f"{result.state}. {result.reason}".strip())]
+    if result.rows is not None:
+        classes = f", {len(result.classes)} classes" if result.classes else ""
+        rows.append(("data", f"{result.rows:,} rows, {result.features:,} features{classes}"))
+    generations = f", {result.generations} generations" if result.generations > 1 else ""
+    workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
+    rows.append(
+        (
+            "training",
+            f"{result.algorithm}, {workers}, {result.rounds:,} rounds{generations}, {result.seconds:.1f} s",
+        )
+    )
+    if result.objective is not None:
+        rows.append(("objective", f"{result.objective:.8g}"))
+    rows += [(part, format_metrics(metrics)) for part, metrics in result.metrics.items()]
+    price = f", about ${usage['cost_usd']:.{2 if usage['cost_usd'] >= 0.1 else 5}f}" if usage["cost_usd"] else ""
+    requests = sum(usage["requests"].values())
+    traffic = f"{requests:,} requests, {usage['bytes'] / 1e6:.1f} MB"
+    rows.append(("usage", f"{usage['worker_seconds']:.1f} worker seconds, {traffic}{price}"))
+    if result.model:
+        rows.append(("model", out or result.model))
+    print_table(rows)
+    sys.stdout.flush()
+    print_remarks("note", result.notes)
+    print_remarks("warning", result.warnings)

@@ -1,0 +1,1 @@
+"""Submitting a job, watching it, and managing it afterwards."""

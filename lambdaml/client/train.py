@@ -1,0 +1,159 @@
+"""From options to a finished job."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from lambdaml.client import watch
+from lambdaml.client.target import Target
+from lambdaml.client.watch import Observer
+from lambdaml.data.describe import describe, outline
+from lambdaml.data.files import Files
+from lambdaml.errors import InputError, JobError
+from lambdaml.jobs.documents import Marker
+from lambdaml.jobs.launcher import Starter
+from lambdaml.jobs.options import Options, parse_options
+from lambdaml.jobs.prices import load_prices
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.result import Result, result_of
+from lambdaml.jobs.sites import launcher_for
+from lambdaml.jobs.submit import Inputs, check_unchanged, describe_test, generate_name, reading_of, submit
+from lambdaml.stores import Address, DurableStore, open_durable, open_store
+
+if TYPE_CHECKING:
+    from lambdaml.client.arrays import Arrays
+
+
+class Ending:
+    """A job's result, with what decides the exit status or the exception."""
+
+    def __init__(self, result: Result, *, bad_input: bool = False, interrupted: bool = False) -> None:
+        self.result = result
+        self.bad_input = bad_input
+        self.interrupted = interrupted
+
+
+def train(data: Any, **options: Any) -> Result:
+    """Train a model on a path, an ``s3://`` URL or a pair ``(X, y)``, and return the job's result.
+
+    The options are those of ``lambdaml train``, as keywords; ``test`` may be a pair too. Raises
+    InputError for bad options or data, and JobError if the job fails. Ctrl-C stops the workers.
+    """
+    ending = run({"data": data, **options}, Observer())
+    if ending.interrupted:
+        raise KeyboardInterrupt
+    if ending.result.state == "failed":
+        raise InputError(ending.result.reason) if ending.bad_input else JobError(ending.result.reason)
+    return ending.result
+
+
+def run(given: Mapping[str, Any], observer: Observer) -> Ending:
+    arrays = _wrap_arrays(given)
+    options, password = parse_options({**given, **dict.fromkeys(arrays, "arrays")})
+    if not options.data:
+        raise InputError("There is no data to train on. Give a path, or a pair (X, y).")
+    options = replace(options, **{key: pair.identity() for key, pair in arrays.items()})  # type: ignore[arg-type]
+    return run_on(Target(), options, password, observer, arrays)
+
+
+def run_on(
+    target: Target, options: Options, password: str | None, observer: Observer, arrays: "Mapping[str, Arrays]"
+) -> Ending:
+    options = replace(options, store=options.store or target.store, channel=options.channel or target.channel)
+    check_before_start(target, options, password)
+    assert options.store is not None
+    with open_durable(options.store) as store:
+        name = options.name or generate_name()
+        record, is_new = submit(
+            store, name, options, target.site, lambda folder: _prepare(target, options, store, folder, arrays)
+        )
+        if not is_new:
+            check_unchanged(record)
+            observer.say(f"Job {name} exists with these options.")
+        return attend(record, record.latest(), options, password, observer, launch=is_new)
+
+
+def check_before_start(target: Target, options: Options, password: str | None) -> None:
+    """Find now what would otherwise fail after the workers have been paid for."""
+    load_prices()
+    target.check(options, password)
+    if options.out:
+        out = Address.parse(options.out)
+        folder = os.path.dirname(out.path)
+        if out.scheme not in ("file", "s3") or not out.path or out.path.endswith("/") or os.path.isdir(options.out):
+            raise InputError(f"--out must name a local or s3:// file, which {out} is not.")
+        if out.scheme == "file" and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+            raise InputError(f"--out: {folder} is not a folder that can be written to. Create it, or name another.")
+    # A cache in the functions' VPC cannot be reached from here.
+    if options.channel and (
+        target.site.function is None or Address.parse(options.channel).scheme in ("s3", "dynamodb")
+    ):
+        with open_store(options.channel, password=password) as channel:
+            channel.check()
+
+
+def attend(
+    record: Record,
+    marker: Marker,
+    options: Options,
+    password: str | None,
+    observer: Observer,
+    *,
+    launch: bool,
+) -> Ending:
+    """Launch the generation if asked to, and unless detached, see the job to its end."""
+    launcher, interrupted = launcher_for(marker.site, password), False
+    try:
+        if launch:
+            where = "on Lambda" if marker.site.function else "on this machine"
+            observer.say(f"Job {record.name}: {marker.workers} worker{'s' * (marker.workers > 1)} {where}.")
+            watch.start(record, marker, launcher)
+        if not options.detach:
+            marker = watch.follow(record, marker, launcher, observer)
+        else:
+            if launch and marker.site.function is None:
+                # Nothing like Lambda's retries would restart a process that died before its claim.
+                Starter(record, marker, launcher, delay=1).see_through(marker.options.start_timeout)
+            marker = record.newest_from(marker)
+    except KeyboardInterrupt:
+        marker, interrupted = watch.stop(record, launcher, observer.say), True
+    result = result_of(record, marker)
+    if options.out and marker.state != "failed" and result.model:
+        _copy_model(record, marker, options.out)
+    return Ending(result, bad_input=marker.bad_input, interrupted=interrupted)
+
+
+def _copy_model(record: Record, marker: Marker, out: str) -> None:
+    key = f"{record.folder}{marker.report.model}"
+    if (data := record.store.get(key)) is None:
+        raise JobError(f"The model {record.store.url_of(key)} has been removed. Train it again under another name.")
+    folder, _, name = out.replace(os.sep, "/").rpartition("/")
+    with open_durable(folder or "/") as destination:
+        destination.put(name, data)
+
+
+def _wrap_arrays(given: Mapping[str, Any]) -> "dict[str, Arrays]":
+    pairs = {key: given.get(key) for key in ("data", "test")}
+    pairs = {key: pair for key, pair in pairs.items() if not isinstance(pair, str | os.PathLike | None)}
+    if not pairs:
+        return {}
+    from lambdaml.client.arrays import Arrays  # imports NumPy
+
+    return {key: Arrays(pair) for key, pair in pairs.items()}
+
+
+def _prepare(
+    target: Target, options: Options, store: DurableStore, folder: str, arrays: "Mapping[str, Arrays]"
+) -> Inputs:
+    reading = reading_of(options)
+    with Files() as files:
+        if "data" in arrays:
+            source = arrays["data"].save(store, f"{folder}input/train/", files, reading)
+        else:
+            source = describe(files, options.data, reading, options.workers)
+        if "test" in arrays:
+            test = arrays["test"].save(store, f"{folder}input/test/", files, replace(reading, schema=outline(source)))
+            return Inputs(source, test, target.count_workers(options, source, test))
+        held_out = describe_test(files, options, source)
+    return Inputs(source, held_out, target.count_workers(options, source, held_out))

@@ -1,0 +1,94 @@
+"""Following a job to its end, and standing in for its workers when they cannot help themselves."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from lambdaml.errors import LambdaMLError
+from lambdaml.jobs import verdict
+from lambdaml.jobs.documents import Marker
+from lambdaml.jobs.launcher import Launcher, Starter
+from lambdaml.jobs.liveness import Watch, beat_interval, looks_lost
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.result import Result, result_of
+
+_STOP_SECONDS = 120.0
+
+
+class Observer:
+    """Is told what happens. This one keeps quiet."""
+
+    def say(self, message: str) -> None:
+        """Something worth a line of its own."""
+
+    def status(self, message: str) -> None:
+        """A line that the next one replaces."""
+
+    def progress(self, result: Result) -> None:
+        """Where the running job stands."""
+
+
+def start(record: Record, marker: Marker, launcher: Launcher) -> None:
+    """Launch all ranks. If that fails, release those that did start."""
+    try:
+        launcher.launch(record, marker, range(marker.workers))
+    except LambdaMLError as error:
+        verdict.end(record, marker, "failed", str(error))
+
+
+def follow(record: Record, marker: Marker, launcher: Launcher, observer: Observer) -> Marker:
+    """Watch until the job ends, and return its last marker."""
+    is_ours_to_launch = False
+    while marker.state == "running":
+        following = _follow_generation(record, marker, launcher, observer, launch_now=is_ours_to_launch)
+        marker = record.newest_from(following)
+        if marker.state == "running":
+            observer.say(f"{marker.reason} Generation {marker.gangs} takes over.")
+            is_ours_to_launch = record.take_launcher_slot(marker.generation) == 0
+    launcher.wait_for_exits()
+    return marker
+
+
+def _follow_generation(
+    record: Record, marker: Marker, launcher: Launcher, observer: Observer, *, launch_now: bool
+) -> Marker:
+    watch = Watch(record, marker, launcher)
+    starter = Starter(record, marker, launcher, delay=0 if launch_now else 1.5)
+    # Every look at S3 is paid for.
+    tick, full_look_every = (0.25, beat_interval(marker)) if record.is_remote else (0.05, 0.0)
+    last_full_look = time.monotonic()
+    while True:
+        try:
+            starter.poll()
+        except LambdaMLError as error:
+            return verdict.end(record, marker, "failed", str(error))
+        ranks = [0]
+        if time.monotonic() - last_full_look >= full_look_every:
+            ranks, last_full_look = list(range(marker.workers)), time.monotonic()
+        if following := record.marker(marker.generation + 1) or watch.look(ranks):
+            return following
+        observer.progress(result_of(record, marker, watch.beats))
+        if record.is_remote:
+            time.sleep(tick)
+        elif following := record.marker(marker.generation + 1, wait=tick):
+            return following
+
+
+def stop(record: Record, launcher: Launcher, say: Callable[[str], None] = lambda message: None) -> Marker:
+    """Have the gang save a checkpoint and end. One that has nothing to save, or cannot, is just ended."""
+    marker = record.latest()
+    if marker.state == "running":
+        record.request_stop(marker)
+    deadline = time.monotonic() + _STOP_SECONDS
+    while marker.state == "running":
+        beats = record.heartbeats(marker.generation, range(marker.workers))
+        is_training = len(beats) == marker.workers and any(beat.state != "loading" for beat in beats.values())
+        with suppress(KeyboardInterrupt):
+            if is_training and not looks_lost(marker, beats.values(), launcher) and time.monotonic() < deadline:
+                say("Stopping the workers after a checkpoint. Press Ctrl-C to stop them at once.")
+                say = lambda message: None  # noqa: E731
+                marker = record.marker(marker.generation + 1, wait=2.0) or marker
+                continue
+        marker = verdict.end(record, marker, "stopped", verdict.STOPPED_ON_REQUEST)
+    launcher.wait_for_exits()
+    return marker

@@ -1,0 +1,153 @@
+"""A job's keys in the store, and reading and writing its documents.
+
+jobs/NAME/job.json                          the Spec
+jobs/NAME/RUN/markers/G.json                a Marker for each generation
+jobs/NAME/RUN/generations/G/...             heartbeats, logs and launcher slots
+jobs/NAME/RUN/checkpoints/G-N/...           each rank's state, and the manifest that commits them
+jobs/NAME/RUN/shards/..., input/...         parsed and uploaded data
+jobs/NAME/RUN/model-G.safetensors
+messages/NAME/RUN/G/...                     in the channel
+"""
+
+import secrets
+from collections.abc import Iterable
+from typing import Self, TypeVar
+
+import msgspec
+
+from lambdaml.errors import InputError
+from lambdaml.formats import RECORD_FORMAT, decode_versioned
+from lambdaml.jobs.documents import Heartbeat, Marker, Spec
+from lambdaml.stores import DurableStore
+from lambdaml.sync.names import MESSAGES, check_job_name
+
+T = TypeVar("T")
+
+JOBS = "jobs"
+MANIFEST = "manifest.json"
+
+
+def new_token() -> str:
+    return secrets.token_hex(8)
+
+
+def spec_key(name: str) -> str:
+    return f"{JOBS}/{name}/job.json"
+
+
+def run_folder(name: str, run: str) -> str:
+    return f"{JOBS}/{name}/{run}/"
+
+
+def checkpoint_order(checkpoint: str) -> tuple[int, ...]:
+    return tuple(map(int, checkpoint.split("-")))
+
+
+class Record:
+    def __init__(self, store: DurableStore, spec: Spec) -> None:
+        self.store = store
+        self.spec = spec
+        self.name = spec.name
+        self.folder = run_folder(spec.name, spec.run)
+        self.messages = f"{MESSAGES}/{spec.name}/{spec.run}/"
+
+    @classmethod
+    def find(cls, store: DurableStore, name: str) -> Self | None:
+        check_job_name(name)
+        if (data := store.get(spec_key(name))) is None:
+            return None
+        return cls(store, decode_versioned(data, Spec, RECORD_FORMAT, f"The record {store.url_of(spec_key(name))}"))
+
+    @classmethod
+    def open(cls, store: DurableStore, name: str) -> Self:
+        if (record := cls.find(store, name)) is None:
+            raise InputError(f"There is no job {name!r} in {store.url}. `lambdaml jobs` lists them; check --store.")
+        return record
+
+    @property
+    def is_remote(self) -> bool:
+        return self.store.url.startswith("s3://")
+
+    def channel(self, marker: Marker) -> str:
+        return marker.options.channel or self.store.url
+
+    def marker(self, generation: int, wait: float = 0.0) -> Marker | None:
+        if generation == 1:
+            # Derived, so that submitting a job is one atomic write.
+            spec = self.spec
+            deadline = spec.created + spec.options.max_time
+            return Marker(
+                generation=1,
+                state="running",
+                token=spec.run,
+                time=spec.created,
+                options=spec.options,
+                site=spec.site,
+                deadline=deadline,
+            )
+        key = f"{self.folder}markers/{generation}.json"
+        data = self.store.wait([key], wait).get(key)
+        return None if data is None else self._decode(key, data, Marker)
+
+    def latest(self, known: int = 1) -> Marker:
+        """The newest marker, in logarithmically many reads from a generation known to exist."""
+        if (marker := self.marker(known)) is None:
+            raise InputError(f"Job {self.name!r} has no generation {known}. Was it cleaned?")
+        return self.newest_from(marker)
+
+    def newest_from(self, marker: Marker) -> Marker:
+        stride = 1
+        while True:
+            if later := self.marker(marker.generation + stride):
+                marker, stride = later, stride * 2
+            elif stride == 1:
+                return marker
+            else:
+                stride = 1
+
+    def propose(self, marker: Marker) -> Marker:
+        """Write the marker unless its generation has one, and return the one that stands."""
+        if self.store.put_if_absent(f"{self.folder}markers/{marker.generation}.json", msgspec.json.encode(marker)):
+            return marker
+        standing = self.marker(marker.generation)
+        assert standing is not None
+        return standing
+
+    def rank_key(self, generation: int, rank: int, kind: str = "heartbeat.json") -> str:
+        return f"{self.folder}generations/{generation}/{rank}.{kind}"
+
+    def claim(self, generation: int, beat: Heartbeat) -> bool:
+        return self.store.put_if_absent(self.rank_key(generation, beat.rank), msgspec.json.encode(beat))
+
+    def beat(self, generation: int, beat: Heartbeat) -> None:
+        self.store.put(self.rank_key(generation, beat.rank), msgspec.json.encode(beat))
+
+    def heartbeats(self, generation: int, ranks: Iterable[int]) -> dict[int, Heartbeat]:
+        found = self.store.get_many([self.rank_key(generation, rank) for rank in ranks])
+        beats = (self._decode(key, data, Heartbeat) for key, data in found.items())
+        return {beat.rank: beat for beat in beats}
+
+    def take_launcher_slot(self, generation: int) -> int | None:
+        """0 for the first who asks to launch this generation, 1 for the second, and None after that."""
+        for slot in (0, 1):
+            if self.store.put_if_absent(f"{self.folder}generations/{generation}/launcher-{slot}", new_token().encode()):
+                return slot
+        return None
+
+    def request_stop(self, marker: Marker) -> None:
+        self.store.put(self._stop_key(marker), b"")
+
+    def stop_requested(self, marker: Marker) -> bool:
+        return self.store.get(self._stop_key(marker)) is not None
+
+    def checkpoints(self) -> list[str]:
+        """The committed checkpoints, newest first."""
+        paths = (entry.key.split("/") for entry in self.store.entries(f"{self.folder}checkpoints/"))
+        return sorted((path[-2] for path in paths if path[-1] == MANIFEST), key=checkpoint_order, reverse=True)
+
+    def _stop_key(self, marker: Marker) -> str:
+        # A request holds for the generations up to the next resume.
+        return f"{self.folder}generations/{marker.first_generation}/stop"
+
+    def _decode(self, key: str, data: bytes, kind: type[T]) -> T:
+        return decode_versioned(data, kind, RECORD_FORMAT, f"The record {self.store.url_of(key)}")

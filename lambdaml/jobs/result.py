@@ -1,0 +1,106 @@
+"""A job's result, as the command line, Python and the handlers give it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import msgspec
+
+from lambdaml.jobs.documents import Heartbeat, Marker
+from lambdaml.jobs.liveness import looks_lost
+from lambdaml.jobs.options import unused
+from lambdaml.jobs.prices import cost
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.sites import launcher_for
+from lambdaml.jobs.verdict import add_counts, rank_states
+
+WORKER_SECONDS = "worker.seconds"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Where a job stands. What is not known yet is None.
+
+    ``state`` is ``running``, ``succeeded``, ``stopped``, ``failed`` or ``lost``, and ``reason`` says why.
+    """
+
+    job: str
+    state: str
+    reason: str
+    store: str
+    model: str | None
+    algorithm: str
+    workers: int
+    rows: int | None
+    features: int | None
+    classes: list[str] | None
+    objective: float | None
+    rounds: int
+    epochs: int
+    generations: int
+    seconds: float
+    metrics: dict[str, dict[str, float]]
+    ranks: list[dict[str, Any]]
+    usage: dict[str, Any]
+    notes: list[str]
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result in plain JSON types."""
+        return asdict(self)
+
+
+def _usage(counts: Mapping[str, float]) -> dict[str, Any]:
+    def total(*kinds: str) -> int:
+        return int(sum(count for name, count in counts.items() if name.partition(".")[2] in kinds))
+
+    return {
+        "requests": {verb: total(verb) for verb in ("put", "get", "delete", "list")},
+        "bytes": total("bytes_read", "bytes_written"),
+        "worker_seconds": round(counts.get(WORKER_SECONDS, 0.0), 3),
+        "cost_usd": round(cost(counts), 9),
+    }
+
+
+def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | None = None) -> Result:
+    state: str = marker.state
+    report, ranks, counts, seconds, reason = (
+        marker.report,
+        marker.ranks,
+        marker.counts,
+        marker.seconds,
+        marker.reason,
+    )
+    if state == "running":
+        beats = record.heartbeats(marker.generation, range(marker.workers)) if beats is None else beats
+        report = (beats[0].report if 0 in beats else None) or report
+        ranks, counts = rank_states(marker, beats), add_counts(marker, beats.values())
+        now = time.time()
+        if looks_lost(marker, beats.values(), launcher_for(marker.site)):
+            state, now = "lost", max((beat.time for beat in beats.values()), default=marker.time)
+            reason = f"No worker is alive. `lambdaml resume {record.name}` goes on from the last checkpoint."
+        seconds += max(0.0, now - marker.time)
+    spec = record.spec
+    return Result(
+        job=record.name,
+        state=state,
+        reason=reason,
+        store=record.store.url,
+        model=record.store.url_of(record.folder + report.model) if report.model else None,
+        algorithm=report.algorithm or marker.options.algorithm,
+        workers=marker.workers,
+        rows=report.rows,
+        features=report.features,
+        classes=report.classes,
+        objective=report.objective,
+        rounds=report.rounds,
+        epochs=report.epochs,
+        generations=marker.gangs,
+        seconds=round(seconds, 3),
+        metrics=report.metrics,
+        ranks=msgspec.to_builtins(ranks),
+        usage=_usage(counts),
+        notes=[*spec.train.notes, *(spec.test.notes if spec.test else ()), *report.notes],
+        warnings=[*unused(marker.options), *report.warnings],
+    )

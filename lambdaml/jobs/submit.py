@@ -1,0 +1,99 @@
+"""Creating a job's record, or finding that it exists."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import msgspec
+
+from lambdaml.data.describe import Reading, describe, outline
+from lambdaml.data.files import Files
+from lambdaml.data.source import Source
+from lambdaml.errors import InputError
+from lambdaml.jobs.documents import Site, Spec
+from lambdaml.jobs.options import Options, flag
+from lambdaml.jobs.record import Record, new_token, run_folder, spec_key
+from lambdaml.models import MODELS
+from lambdaml.stores import DurableStore
+
+# They say how to find the job or what to do with its result, not what it is.
+_INCIDENTAL = ("name", "store", "out", "detach", "on", "stack")
+
+
+class Inputs(NamedTuple):
+    train: Source
+    test: Source | None
+    workers: int
+
+
+def generate_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{new_token()[:4]}"
+
+
+def reading_of(options: Options) -> Reading:
+    return Reading(
+        labels=MODELS[options.model],
+        format=options.format,
+        label=options.label,
+        label_file=options.label_file,
+        drop=options.drop,
+    )
+
+
+def describe_test(files: Files, options: Options, train: Source) -> Source | None:
+    if options.test is None:
+        return None
+    reading = replace(reading_of(options), label_file=options.test_label_file)
+    if schema := outline(train):
+        reading = replace(reading, schema=schema, label=None if schema.label_name else options.label)
+    return describe(files, options.test, reading, options.workers)
+
+
+def describe_inputs(files: Files, options: Options) -> tuple[Source, Source | None]:
+    train = describe(files, options.data, reading_of(options), options.workers)
+    return train, describe_test(files, options, train)
+
+
+def submit(
+    store: DurableStore, name: str, options: Options, site: Site, prepare: Callable[[str], Inputs]
+) -> tuple[Record, bool]:
+    """The job of that name, and whether this call made it. ``prepare`` is given the new job's folder."""
+    if (record := Record.find(store, name)) is None:
+        run = new_token()
+        try:
+            train, test, workers = prepare(run_folder(name, run))
+        except BaseException:
+            store.delete_folder(run_folder(name, run))
+            raise
+        kept = replace(options, name=name, store=store.url, workers=workers, out=None, detach=False)
+        spec = Spec(name=name, run=run, created=time.time(), options=kept, site=site, train=train, test=test)
+        if store.put_if_absent(spec_key(name), msgspec.json.encode(spec)):
+            return Record(store, spec), True
+        store.delete_folder(run_folder(name, run))
+        record = Record.open(store, name)
+    theirs = asdict(record.spec.options)
+    ours = asdict(replace(options, workers=options.workers or record.spec.options.workers))
+    if differing := [flag(key) for key, value in ours.items() if key not in _INCIDENTAL and value != theirs[key]]:
+        raise InputError(
+            f"Job {name!r} exists with other options ({', '.join(differing).replace('--data', 'the data')}). "
+            f"Choose another name, or free this one with `lambdaml clean {name}`."
+        )
+    return record, False
+
+
+def check_unchanged(record: Record) -> None:
+    """Refuse to go on with a job, or to pass off its result, if its files are no longer the same."""
+    with Files() as files:
+        for source in filter(None, (record.spec.train, record.spec.test)):
+            recorded = set(source.all_files())
+            try:
+                listed = set() if source.pinned else set(files.find(source.name))
+            except InputError:
+                listed = set()
+            changed = listed - recorded or {file for file in recorded - listed if files.stat(file.url) != file}
+            if changed:
+                raise InputError(
+                    f"The data of job {record.name!r} has changed since it began: {min(f.url for f in changed)}. "
+                    "Train a new job under another name."
+                )

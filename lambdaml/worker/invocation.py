@@ -1,0 +1,69 @@
+"""One call of a handler: where it runs, how long it has, and what it has used."""
+
+import os
+import platform
+import sys
+import time
+from typing import Any
+
+from lambdaml.jobs.documents import Heartbeat, Site
+from lambdaml.jobs.processes import this_machine
+from lambdaml.jobs.record import new_token
+from lambdaml.jobs.result import WORKER_SECONDS
+from lambdaml.stores import Meter
+
+
+def _peak_megabytes() -> int:
+    if sys.platform == "win32":
+        return 0
+    if sys.platform == "linux":
+        # getrusage would report the launching process's peak, if that was higher.
+        with open("/proc/self/status") as status:
+            return next((int(line.split()[1]) for line in status if line.startswith("VmHWM")), 0) >> 10
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 20
+
+
+class Invocation:
+    def __init__(self, context: Any) -> None:
+        self.meter = Meter()
+        self.password: str | None = None
+        self._started = time.monotonic()
+        remaining = getattr(context, "get_remaining_time_in_millis", None)
+        self.lifetime: float = remaining() / 1000 if remaining else 1e8
+        # Not the request id: Lambda's retries of an event share that.
+        self._token = new_token()
+        self.on_lambda = "AWS_LAMBDA_FUNCTION_NAME" in os.environ and hasattr(context, "invoked_function_arn")
+        self.site = Site(function=context.invoked_function_arn if self.on_lambda else None)
+        self._request_id = context.aws_request_id if self.on_lambda else None
+        self._gigabytes = int(context.memory_limit_in_mb) / 1024 if self.on_lambda else 0.0
+        # In a VPC without a route to Lambda, an invoke would only hang.
+        self.can_launch = os.environ.get("LAMBDAML_SELF_INVOKE") != "false"
+
+    def shorten(self, lifetime: float | None) -> None:
+        self.lifetime = min(self.lifetime, lifetime or self.lifetime)
+
+    def time_left(self) -> float:
+        return self._started + self.lifetime - time.monotonic()
+
+    def heartbeat(self, rank: int) -> Heartbeat:
+        seconds, now = time.monotonic() - self._started, time.time()
+        counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: seconds}
+        if self.on_lambda:
+            architecture = "arm64" if platform.machine() == "aarch64" else "x86_64"
+            counts |= {
+                "lambda.invocations": 1,
+                f"lambda.gb_seconds_{architecture}": seconds * self._gigabytes,
+            }
+        return Heartbeat(
+            rank=rank,
+            token=self._token,
+            time=now,
+            expires=now + self.time_left(),
+            pid=None if self.on_lambda else os.getpid(),
+            machine=None if self.on_lambda else this_machine(),
+            request_id=self._request_id,
+            peak_mb=_peak_megabytes(),
+            counts=counts,
+        )

@@ -1,0 +1,115 @@
+"""The one training loop: when to go on, to checkpoint, to hand over and to end."""
+
+import time
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from lambdaml.jobs import verdict
+from lambdaml.jobs.documents import Marker, Report
+from lambdaml.sync.group import Group
+from lambdaml.sync.mailbox import Mailbox
+from lambdaml.worker.monitor import Monitor
+from lambdaml.worker.pace import Pace, Signal
+from lambdaml.worker.trainer import Trainer
+
+_CONVERGED = "It converged."
+
+
+class Outcome(NamedTuple):
+    state: Literal["running", "succeeded", "stopped"]  # running: the next generation takes over
+    reason: str
+    report: Report
+
+
+class Loop:
+    """Ranks branch only on what a collective has shared.
+
+    Signals from clocks decide when state is saved, never what is computed. So they cannot change the result.
+    """
+
+    def __init__(
+        self, marker: Marker, trainer: Trainer, group: Group, mailbox: Mailbox, monitor: Monitor, pace: Pace
+    ) -> None:
+        self._trainer, self._group, self._mailbox, self._monitor, self._pace = (
+            trainer,
+            group,
+            mailbox,
+            monitor,
+            pace,
+        )
+        self._most_rounds = marker.options.max_rounds or trainer.algorithm.most_rounds
+        self._vote = 0
+        self._quiet_calls, self._most_quiet_calls, self._quiet_since = 0, 2, time.monotonic()
+
+    def run(self) -> Outcome:
+        trainer, mailbox, pace = self._trainer, self._mailbox, self._pace
+        pace.unsaved_bytes = trainer.unsaved_bytes
+        mailbox.own_signals = lambda: pace.signals() | self._vote
+        self._monitor.state = "training"
+        while True:
+            if trainer.algorithm.finished(trainer.state):
+                return self._finish("succeeded", f"It ran its {trainer.state.epoch} epochs.")
+            if self._most_rounds and trainer.progress.algorithm_rounds >= self._most_rounds:
+                warning = f"It had not converged after {self._most_rounds} rounds. Resume it with more --max-rounds."
+                return self._finish("succeeded", "It used all its rounds.", warning)
+            if outcome := self._act_on_signals():
+                return outcome
+            self._monitor.check()
+            if reason := self._step():
+                return self._finish("succeeded", reason)
+
+    def _step(self) -> str | None:
+        """One call of the algorithm. Returns why training is over, if it is."""
+        trainer, mailbox = self._trainer, self._mailbox
+        rounds, epoch = mailbox.rounds, trainer.state.epoch
+        # Only the algorithm's own rounds carry the vote: a checkpoint's must not end training sooner.
+        self._vote = Signal.CONVERGED.value if trainer.state.converged else 0
+        trainer.step()
+        self._vote = 0
+        if mailbox.rounds == rounds:
+            self._keep_in_touch()
+            return None
+        self._quiet_calls, self._quiet_since = 0, time.monotonic()
+        trainer.progress.algorithm_rounds += 1
+        reason = trainer.review_epoch() if trainer.state.epoch > epoch else None
+        self._pace.decided()
+        if self._group.rank == 0:
+            self._monitor.report = trainer.report(mailbox.rounds)
+        return _CONVERGED if mailbox.agreed_signals & Signal.CONVERGED.value else reason
+
+    def _keep_in_touch(self) -> None:
+        """While an algorithm works without collectives, add one now and then to carry the signals."""
+        self._quiet_calls += 1
+        if self._quiet_calls < self._most_quiet_calls:
+            return
+        seconds_per_call = max(time.monotonic() - self._quiet_since, 1e-6) / self._quiet_calls
+        affordable = self._group.all_reduce(np.array(self._pace.longest_quiet / seconds_per_call), "min")
+        self._quiet_calls, self._most_quiet_calls, self._quiet_since = 0, int(affordable), time.monotonic()
+        self._pace.decided()
+
+    def _act_on_signals(self) -> Outcome | None:
+        trainer, mailbox = self._trainer, self._mailbox
+        if not mailbox.agreed_signals:
+            return None
+        signals = Signal(mailbox.agreed_signals)
+        if signals & (Signal.STOP | Signal.OUT_OF_TIME):
+            return self._finish(
+                "stopped", verdict.STOPPED_ON_REQUEST if Signal.STOP in signals else verdict.OUT_OF_TIME
+            )
+        trainer.checkpoint(mailbox.rounds)
+        if Signal.HAND_OVER in signals:
+            self._monitor.state = "handing over"
+            return Outcome("running", "The workers neared their time limit.", trainer.report(mailbox.rounds))
+        self._pace.checkpointed()
+        self._pace.unsaved_bytes = 0
+        mailbox.agreed_signals = 0  # whatever still holds is raised again in the next round
+        return None
+
+    def _finish(self, state: Literal["succeeded", "stopped"], reason: str, *warnings: str) -> Outcome:
+        self._monitor.state = "saving"
+        if reason != _CONVERGED:
+            self._trainer.checkpoint(self._mailbox.rounds, with_shard=state == "stopped")  # for ``resume``
+        report = self._trainer.finish(self._mailbox.rounds)
+        return Outcome(state, reason, replace(report, warnings=[*report.warnings, *warnings]))

@@ -1,0 +1,157 @@
+"""One invocation's part in a job: claim a rank, train, settle the verdict, launch what follows."""
+
+import time
+import traceback
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from lambdaml.errors import InputError, LambdaMLError, StoreUnavailable, SyncError
+from lambdaml.jobs import verdict
+from lambdaml.jobs.documents import Marker
+from lambdaml.jobs.launcher import Starter
+from lambdaml.jobs.liveness import Watch, beat_interval
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.sites import launcher_for
+from lambdaml.stores import open_store
+from lambdaml.sync.group import Group
+from lambdaml.sync.mailbox import Mailbox
+from lambdaml.worker.invocation import Invocation
+from lambdaml.worker.loop import Loop, Outcome
+from lambdaml.worker.monitor import Monitor, Superseded
+from lambdaml.worker.pace import Pace
+from lambdaml.worker.trainer import Trainer
+
+_LAST_MOMENT = 0.25  # seconds that an invocation keeps for returning
+
+
+class Rank:
+    def __init__(self, record: Record, marker: Marker, rank: int, invocation: Invocation) -> None:
+        self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
+        self._launcher = launcher_for(marker.site, invocation.password)
+
+    def serve(self) -> Marker:
+        """Returns the newest marker that this invocation knows of."""
+        record, marker, invocation = self._record, self._marker, self._invocation
+        if marker.state != "running" or self._rank >= marker.workers:
+            return marker
+        invocation.shorten(marker.options.lifetime)
+        if record.claim(marker.generation, invocation.heartbeat(self._rank)):
+            with Monitor(record, marker, self._rank, invocation, self._launcher) as monitor:
+                following = self._work(monitor)
+        elif (found := self._stand_by()) is None:
+            return marker
+        else:
+            following = found
+        self._launch(following)
+        return following
+
+    def _stand_by(self) -> Marker | None:
+        """A duplicate leaves at the first sign of life. The retry of a dead worker sees none, and revives the job."""
+        record, marker = self._record, self._marker
+        watch, first = Watch(record, marker, self._launcher), None
+        pause = min(beat_interval(marker) / 4, 0.5)
+        while self._invocation.time_left() > pause + _LAST_MOMENT:
+            if following := record.marker(marker.generation + 1) or watch.look([self._rank]):
+                return following
+            beat = watch.beats.get(self._rank)
+            if beat != (first := first or beat):
+                return None
+            # Past its time limit the worker is certainly dead, and our own time may not last the timeout.
+            if beat and time.time() - max(beat.time, beat.expires) > 1:
+                return verdict.go_on(record, marker, f"Rank {self._rank} died while {beat.state}.")
+            time.sleep(pause)
+        beat = watch.beats.get(self._rank)
+        if beat and time.time() - beat.time > marker.options.worker_timeout:
+            return verdict.go_on(record, marker, f"Rank {self._rank} died while {beat.state}.")
+        return None
+
+    def _work(self, monitor: Monitor) -> Marker:
+        record, marker = self._record, self._marker
+        try:
+            outcome = self._train(monitor)
+            if self._rank > 0:
+                return self._await_verdict()
+            if outcome.state == "running":
+                return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
+            return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
+        except Superseded:
+            assert monitor.verdict is not None
+            return monitor.verdict
+        except Exception as error:
+            return self._judge(error, monitor)
+
+    def _train(self, monitor: Monitor) -> Outcome:
+        record, marker, invocation, options = (
+            self._record,
+            self._marker,
+            self._invocation,
+            self._marker.options,
+        )
+        with ExitStack() as stack:
+            channel = stack.enter_context(open_store(record.channel(marker), invocation.meter, invocation.password))
+            # No deadline of its own before the job's: a slow peer is not a dead one, and the monitor ends the wait.
+            mailbox = Mailbox(
+                channel,
+                f"{record.messages}{marker.generation}",
+                job=record.name,
+                rank=self._rank,
+                workers=marker.workers,
+                timeout=options.max_time + options.start_timeout,
+                watch=monitor.check,
+            )
+            stack.callback(self._abandon, mailbox)
+            stack.enter_context(np.errstate(all="ignore"))  # NaN is caught in the loss, which all ranks see
+            group = Group(mailbox, options.pattern)
+            trainer = Trainer(record, marker, group, monitor, invocation.meter)
+            outcome = Loop(marker, trainer, group, mailbox, monitor, Pace(marker, invocation, monitor)).run()
+            monitor.log(outcome.reason)
+            monitor.save_log()
+            monitor.beat()  # before closing, since rank 0 then adds up everyone's usage
+            with suppress(StoreUnavailable):  # the work is done, and what a cache keeps expires
+                mailbox.close(min(options.worker_timeout, invocation.time_left() / 2))
+            return outcome
+
+    @staticmethod
+    def _abandon(mailbox: Mailbox) -> None:
+        with suppress(LambdaMLError):
+            mailbox.abandon()
+
+    def _await_verdict(self) -> Marker:
+        record, marker = self._record, self._marker
+        following = record.marker(marker.generation + 1, wait=2 * marker.options.worker_timeout + 10)
+        return following or verdict.go_on(record, marker, "Rank 0 did not finish its last round.")
+
+    def _judge(self, error: Exception, monitor: Monitor) -> Marker:
+        """What may pass gets a new generation. What would recur ends the job."""
+        record, marker = self._record, self._marker
+        if following := record.marker(marker.generation + 1):
+            return following
+        if isinstance(error, LambdaMLError):
+            reason = monitor.scrub(str(error))
+        elif isinstance(error, MemoryError):
+            reason = f"Rank {self._rank} ran out of memory while {monitor.state}. Use more workers or more memory."
+        else:
+            reason = monitor.scrub(f"Rank {self._rank} met an unexpected error.\n{traceback.format_exc().rstrip()}")
+        monitor.log(reason)
+        with suppress(LambdaMLError):
+            monitor.save_log()
+            monitor.beat()
+        if isinstance(error, StoreUnavailable | SyncError):
+            return verdict.go_on(record, marker, reason)
+        return verdict.end(record, marker, "failed", reason, bad_input=isinstance(error, InputError))
+
+    def _launch(self, marker: Marker) -> None:
+        """Two workers stay to start the next generation, the second in case the first dies."""
+        invocation = self._invocation
+        if marker.state != "running" or not invocation.can_launch or self._record.marker(marker.generation + 1):
+            return
+        if (slot := self._record.take_launcher_slot(marker.generation)) is None:
+            return
+        starter = Starter(self._record, marker, launcher_for(marker.site, invocation.password), delay=slot)
+        try:
+            starter.see_through(min(invocation.time_left() - _LAST_MOMENT, marker.options.start_timeout))
+        except LambdaMLError as error:
+            # A watching command may succeed where we cannot, so the job is not failed.
+            key = self._record.rank_key(marker.generation, self._rank, "launch.log")
+            self._record.store.put(key, f"Could not launch this generation. {error}".encode())
