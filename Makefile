@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format bench
+
+demo: .venv/demo
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/dev
+	scripts/install-servers.sh
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: .venv/dev
+	$(BIN)/python -m benchmarks.file_to_model
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo .venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$(@F)]"
+	touch $@

@@ -1,0 +1,222 @@
+import time
+
+import numpy as np
+import pytest
+import redis
+
+import lambdaml
+from lambdaml import InputError, SyncError
+from lambdaml.stores import open_store
+from lambdaml.stores.base import Profile
+from lambdaml.stores.folder import FolderStore
+from lambdaml.sync.choice import PATTERNS
+from tests.support.channels import keys_in
+from tests.support.gang import in_threads, on_ranks
+
+
+def values(rank, size):
+    random = np.random.default_rng(rank)
+    return (random.normal(size=size) * 10.0 ** random.integers(-4, 4, size)).astype(np.float32)
+
+
+def tree_sum(parts):
+    while len(parts) > 1:
+        parts = [sum(parts[at + 1 : at + 16], parts[at]) for at in range(0, len(parts), 16)]
+    return parts[0]
+
+
+@pytest.fixture
+def tiny_segments(monkeypatch):
+    monkeypatch.setattr(FolderStore, "profile", Profile(split_bytes=256, segment_bytes=128, wave_bytes=20_000))
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("workers", [1, 2, 5, 35])
+def test_every_pattern_gives_the_bits_of_one_fixed_order(tiny_segments, pattern, workers):
+    sizes = [0, 3, 200]
+    results = on_ranks(workers, lambda group: [group.all_reduce(values(group.rank, n)) for n in sizes], pattern=pattern)
+    expected = [tree_sum([values(rank, size) for rank in range(workers)]).tobytes() for size in sizes]
+    assert all([array.tobytes() for array in result] == expected for result in results)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("rows", [2, 1001])
+def test_the_other_collectives(tiny_segments, pattern, rows):
+    def work(group):
+        own = np.arange(rows * 2).reshape(rows, 2) * (group.rank + 1)
+        group.barrier()
+        sent = group.broadcast(own if group.rank == 2 else None, root=2)
+        return group.reduce_scatter(own), group.all_gather(own[group.rank :]), sent
+
+    base = np.arange(rows * 2).reshape(rows, 2)
+    for rank, (share, gathered, sent) in enumerate(on_ranks(3, work, pattern=pattern)):
+        np.testing.assert_array_equal(share, np.array_split(6 * base, 3)[rank], strict=True)
+        np.testing.assert_array_equal(sent, 3 * base, strict=True)
+        assert [part.tolist() for part in gathered] == [(base * (r + 1))[r:].tolist() for r in range(3)]
+
+
+@pytest.mark.parametrize("pattern", ["one-hop", "tree", "segmented"])
+def test_a_clean_exit_leaves_only_foreign_keys(channel, pattern):
+    with open_store(channel) as store:
+        store.put("messages/test/foreign", b"not ours")
+    before = keys_in(channel)
+
+    def work(group):
+        return [group.all_reduce(values(group.rank, size)).tobytes() for size in (2, 300_000, 2)]
+
+    expected = [tree_sum([values(rank, size) for rank in range(3)]).tobytes() for size in (2, 300_000, 2)]
+    assert on_ranks(3, work, channel, pattern=pattern) == [expected] * 3
+    assert keys_in(channel) == before
+
+
+def test_32_mib_pass_through_a_default_memcached(channel_url):
+    vector = np.arange(8 << 20, dtype=np.float32) % 1000
+
+    def work(group):
+        return (group.all_reduce(vector) == 4 * vector).all() and (group.broadcast(vector, 1) == vector).all()
+
+    assert all(on_ranks(4, work, channel_url("memcached")))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", ">f4", "int8", "uint64", "complex64"])
+def test_shapes_and_dtypes_survive_and_inputs_are_untouched(dtype):
+    def work(group):
+        own = (np.arange(6).reshape(2, 3) + group.rank).astype(dtype).T
+        own.flags.writeable = False
+        return [group.all_reduce(own, op) for op in ("sum", "min", "max", "mean")], group.all_reduce(group.rank)
+
+    (total, least, most, mean), scalar = on_ranks(2, work)[1]
+    base = np.arange(6).reshape(2, 3).T.astype(np.dtype(dtype).newbyteorder("="))
+    for found, expected in ((total, 2 * base + 1), (least, base), (most, base + 1), (mean, base + 0.5)):
+        np.testing.assert_array_equal(found, expected, strict=True)
+        assert found.flags.writeable
+    assert (scalar.shape, scalar) == ((), 1)
+
+
+def test_tensors_come_back_as_tensors():
+    import torch
+
+    def work(group):
+        own = torch.full((2, 2), group.rank + 1.0, requires_grad=True)
+        return group.all_reduce(own, "mean"), group.all_reduce(own.bfloat16()), group.all_gather(own.long())
+
+    mean, total, gathered = on_ranks(2, work)[0]
+    torch.testing.assert_close(mean, torch.full((2, 2), 1.5))
+    torch.testing.assert_close(total, torch.full((2, 2), 3.0, dtype=torch.bfloat16))
+    torch.testing.assert_close(gathered[1], torch.full((2, 2), 2))
+
+
+def test_messages_do_not_pile_up_and_nobody_lists(tmp_path, monkeypatch):
+    monkeypatch.delattr(FolderStore, "entries")
+
+    def work(group):
+        for _ in range(300):
+            group.all_reduce(np.ones(4))
+        count = len(keys_in(str(tmp_path)))
+        group.barrier()
+        return count
+
+    assert max(on_ranks(3, work, str(tmp_path))) < 3 * 40
+
+
+@pytest.mark.parametrize(("pattern", "workers", "absent"), [("one-hop", 4, 2), ("tree", 19, 17), ("segmented", 4, 3)])
+def test_a_timeout_names_the_missing_rank_on_every_other(tmp_path, pattern, workers, absent):
+    def rank_main(rank):
+        group = lambdaml.connect(tmp_path, job="j", rank=rank, workers=workers, timeout=2, pattern=pattern)
+        if rank != absent:
+            with group:
+                group.all_reduce(np.ones(4))
+
+    errors = in_threads(workers, rank_main)
+    assert errors.pop(absent) is None
+    assert all(error.missing == [absent] and f"from rank {absent} within 2 s" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize(("present", "missing"), [([0, 1], "ranks 2, 3"), ([1, 2, 3], "rank 0")])
+def test_a_meeting_names_who_did_not_come(tmp_path, present, missing):
+    errors = in_threads(
+        len(present), lambda at: lambdaml.connect(tmp_path, job="j", rank=present[at], workers=4, timeout=1)
+    )
+    assert all(f"{missing} did not connect" in str(error) for error in errors)
+
+
+def test_an_exception_on_one_rank_ends_the_others_waits(tmp_path):
+    def rank_main(rank):
+        with lambdaml.connect(tmp_path, job="j", rank=rank, workers=3, timeout=3600) as group:
+            if rank == 1:
+                raise KeyError("a secret")
+            group.barrier()
+
+    first, own, last = in_threads(3, rank_main)
+    assert isinstance(own, KeyError)
+    assert str(first) == str(last) == "Job 'j': rank 1 left with KeyError. Its log has the cause."
+
+
+def test_unlike_calls_are_refused_not_summed():
+    with pytest.raises(SyncError, match=r"called all_reduce\(sum, float64, \(., .\)\), but rank"):
+        on_ranks(2, lambda group: group.all_reduce(np.ones((2, 3) if group.rank else (3, 2))))
+
+
+def test_a_reused_name_never_reads_a_crashed_run(channel):
+    def crash(rank):
+        group = lambdaml.connect(channel, job="test", rank=rank, workers=3)
+        group.all_reduce(np.array([100.0]))  # and never closes
+
+    assert in_threads(3, crash) == [None] * 3
+    with pytest.raises(SyncError):
+        lambdaml.connect(channel, job="test", rank=2, workers=3, timeout=0.1)  # leaves a stale hello
+
+    def again(rank):
+        time.sleep(0.3 * rank)
+        with lambdaml.connect(channel, job="test", rank=rank, workers=3) as group:
+            return group.all_reduce(np.array([1.0]))[0]
+
+    assert in_threads(3, again) == [3.0] * 3
+
+
+def test_runs_back_to_back_and_jobs_side_by_side_stay_apart(channel):
+    def rank_main(number):
+        job, rank = divmod(number, 2)
+        sums = []
+        for run in range(3):
+            with lambdaml.connect(channel, job=f"job-{job}", rank=rank, workers=2) as group:
+                sums.append(int(group.all_reduce(10 * job + run)))
+        return sums
+
+    assert in_threads(4, rank_main) == [[0, 2, 4]] * 2 + [[20, 22, 24]] * 2
+    assert keys_in(channel) == []
+
+
+def test_a_lost_message_is_told_from_a_late_one(channel_url, redis_server):
+    def work(group):
+        if group.rank == 1:
+            time.sleep(0.5)
+            with redis.Redis(port=redis_server.port) as client:
+                client.flushall()
+        group.barrier()
+        group.barrier()
+
+    with pytest.raises(SyncError, match="lost a message"):
+        on_ranks(2, work, channel_url("redis"), timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"rank": 2}, "rank must be from 0"),
+        ({"rank": "0"}, "must be integers"),
+        ({"job": "../up"}, "cannot be a job's name"),
+        ({"pattern": "ring"}, "Unknown pattern"),
+        ({"timeout": float("inf")}, "positive number"),
+    ],
+)
+def test_bad_arguments(tmp_path, settings, complaint):
+    with pytest.raises(InputError, match=complaint):
+        lambdaml.connect(tmp_path, **{"job": "j", "rank": 0, "workers": 2} | settings)
+
+
+def test_objects_are_refused_and_a_closed_group_says_so(tmp_path):
+    with lambdaml.connect(tmp_path, job="j", rank=0, workers=1) as group, pytest.raises(InputError, match="numbers"):
+        group.all_gather(np.array([{}]))
+    with pytest.raises(SyncError, match="closed"):
+        group.barrier()
