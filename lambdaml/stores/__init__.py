@@ -16,6 +16,7 @@ _BACK_ENDS = {
     "redis": "redis",
     "rediss": "redis",
     "memcached": "memcached",
+    "dynamodb": "dynamodb",
 }
 
 

@@ -71,7 +71,3 @@ class Address:
         if self.query[name].lower() not in ("true", "false", "1", "0"):
             raise InputError(f"{self}: {name} must be true or false.")
         return self.query[name].lower() in ("true", "1")
-
-    def secret(self) -> str | None:
-        """The password: the URL's, else the environment's."""
-        return self.password or os.environ.get(PASSWORD_VARIABLE) or None

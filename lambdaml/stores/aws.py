@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -83,3 +85,11 @@ def explain(error: Exception, subject: str) -> StoreError | None:
     if status == 403 or code.startswith("AccessDenied"):
         return StoreError(f"Access to {subject} was denied ({said}). Check the credentials and their permissions.")
     return StoreError(f"{subject} refused a request ({said}).")
+
+
+@contextmanager
+def explained(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (exceptions.BotoCoreError, exceptions.ClientError) as error:
+        raise explain(error, subject) or error from None

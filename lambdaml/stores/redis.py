@@ -20,6 +20,7 @@ from lambdaml.stores.address import PASSWORD_VARIABLE, Address
 from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
+from lambdaml.stores.passwords import password_for
 from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
 
 _PREFIX = "lambdaml:"
@@ -47,7 +48,7 @@ class RedisStore(RemoteStore):
             "host": address.host,
             "port": address.port or 6379,
             "username": address.user,
-            "password": address.secret(),
+            "password": password_for(address),
             "protocol": 2,
             "socket_timeout": READ_SECONDS,
             "socket_connect_timeout": CONNECT_SECONDS,

@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -88,6 +88,19 @@ class S3Store(RemoteStore, DurableStore):
     def folders(self, folder: str) -> list[str]:
         pages = self._pages(folder, Delimiter="/")
         return sorted({item["Prefix"].split("/")[-2] for page in pages for item in page.get("CommonPrefixes", ())})
+
+    def copy_in(self, origin: Address, key: str, advance: Callable[[int], None]) -> Entry:
+        """Upload a local file, or copy an object within S3, in parts that are retried one by one."""
+        client, place = aws.client("s3", attempts=6), self._locate(key)
+        with aws.explained(f"{origin} or {self.url}"):
+            if origin.scheme == "s3":
+                client.copy({"Bucket": origin.host, "Key": origin.path}, **place, Callback=advance)
+            else:
+                with open(origin.path, "rb") as file:
+                    client.upload_fileobj(file, **place, Callback=advance)
+        entry = self.stat(key)
+        assert entry is not None
+        return entry
 
     def check(self) -> None:
         for bucket in self._buckets:
