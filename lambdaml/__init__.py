@@ -6,6 +6,7 @@ The names in ``__all__`` are the public interface. Every submodule is private.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from lambdaml._version import __version__ as __version__
 from lambdaml.errors import InputError, JobError, LambdaMLError, StoreError, SyncError
 
 if _TYPE_CHECKING:
@@ -14,8 +15,6 @@ if _TYPE_CHECKING:
     from lambdaml.models.model import Model, load
     from lambdaml.sync.group import Group
     from lambdaml.sync.meeting import connect
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Group",

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-import lambdaml
-from lambdaml.cli import applying, training
+from lambdaml._version import __version__
+from lambdaml.cli import applying, jobs, stack, training
 from lambdaml.cli.display import BAD_INPUT, FAILED, STOPPED, print_json
 from lambdaml.errors import InputError, LambdaMLError, StoreError
 
@@ -21,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lambdaml", description="Train models on AWS Lambda, with no cluster.")
-    parser.add_argument("--version", action="version", version=f"lambdaml {lambdaml.__version__}")
+    parser.add_argument("--version", action="version", version=f"lambdaml {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, meaning: str) -> argparse.ArgumentParser:
@@ -32,7 +32,7 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print one JSON value on standard output")
         return command
 
-    for group in (training, applying):
+    for group in (training, applying, jobs, stack):
         group.register(add)
     return parser
 

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any
 
@@ -49,15 +49,16 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _train(arguments: argparse.Namespace) -> int:
+    return report(lambda terminal: run(given_options(arguments), terminal), arguments)
+
+
+def report(attend: Callable[[Terminal], Ending], arguments: argparse.Namespace) -> int:
+    """Show a job's progress and then its result, and return the exit status."""
     terminal = Terminal()
     try:
-        ending = run(given_options(arguments), terminal)
+        ending = attend(terminal)
     finally:
         terminal.clear()
-    return report(ending, arguments, terminal)
-
-
-def report(ending: Ending, arguments: argparse.Namespace, terminal: Terminal) -> int:
     result = ending.result
     terminal.finish(result)
     if result.state == "failed":

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lambdaml.client import watch
 from lambdaml.client.target import Target
 from lambdaml.client.watch import Observer
 from lambdaml.data.describe import describe, outline
 from lambdaml.data.files import Files
+from lambdaml.data.source import Source
 from lambdaml.errors import InputError, JobError
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.launcher import Starter
@@ -25,13 +27,12 @@ if TYPE_CHECKING:
     from lambdaml.client.arrays import Arrays
 
 
-class Ending:
+class Ending(NamedTuple):
     """A job's result, with what decides the exit status or the exception."""
 
-    def __init__(self, result: Result, *, bad_input: bool = False, interrupted: bool = False) -> None:
-        self.result = result
-        self.bad_input = bad_input
-        self.interrupted = interrupted
+    result: Result
+    bad_input: bool
+    interrupted: bool
 
 
 def train(data: Any, **options: Any) -> Result:
@@ -54,19 +55,28 @@ def run(given: Mapping[str, Any], observer: Observer) -> Ending:
     if not options.data:
         raise InputError("There is no data to train on. Give a path, or a pair (X, y).")
     options = replace(options, **{key: pair.identity() for key, pair in arrays.items()})  # type: ignore[arg-type]
-    return run_on(Target(), options, password, observer, arrays)
+    return run_on(find_target(options.on, options.stack), options, password, observer, arrays)
+
+
+def find_target(on: str, stack: str | None) -> Target:
+    if on == "local":
+        return Target()
+    from lambdaml.aws.function import worker_of  # imports boto3
+    from lambdaml.client.lambda_target import LambdaTarget
+
+    return LambdaTarget(worker_of(stack))
 
 
 def run_on(
     target: Target, options: Options, password: str | None, observer: Observer, arrays: "Mapping[str, Arrays]"
 ) -> Ending:
     options = replace(options, store=options.store or target.store, channel=options.channel or target.channel)
-    check_before_start(target, options, password)
+    check_before_start(target, options, password, observer)
     assert options.store is not None
     with open_durable(options.store) as store:
         name = options.name or generate_name()
         record, is_new = submit(
-            store, name, options, target.site, lambda folder: _prepare(target, options, store, folder, arrays)
+            store, name, options, target.site, partial(_prepare, target, options, store, arrays, observer)
         )
         if not is_new:
             check_unchanged(record)
@@ -74,10 +84,10 @@ def run_on(
         return attend(record, record.latest(), options, password, observer, launch=is_new)
 
 
-def check_before_start(target: Target, options: Options, password: str | None) -> None:
+def check_before_start(target: Target, options: Options, password: str | None, observer: Observer) -> None:
     """Find now what would otherwise fail after the workers have been paid for."""
     load_prices()
-    target.check(options, password)
+    target.check(options, password, observer)
     if options.out:
         out = Address.parse(options.out)
         folder = os.path.dirname(out.path)
@@ -144,16 +154,24 @@ def _wrap_arrays(given: Mapping[str, Any]) -> "dict[str, Arrays]":
 
 
 def _prepare(
-    target: Target, options: Options, store: DurableStore, folder: str, arrays: "Mapping[str, Arrays]"
+    target: Target,
+    options: Options,
+    store: DurableStore,
+    arrays: "Mapping[str, Arrays]",
+    observer: Observer,
+    folder: str,
 ) -> Inputs:
-    reading = reading_of(options)
+    reading, folders = reading_of(options), (f"{folder}input/train/", f"{folder}input/test/")
     with Files() as files:
         if "data" in arrays:
-            source = arrays["data"].save(store, f"{folder}input/train/", files, reading)
+            source = arrays["data"].save(store, folders[0], files, reading)
         else:
             source = describe(files, options.data, reading, options.workers)
+        test: Source | None
         if "test" in arrays:
-            test = arrays["test"].save(store, f"{folder}input/test/", files, replace(reading, schema=outline(source)))
-            return Inputs(source, test, target.count_workers(options, source, test))
-        held_out = describe_test(files, options, source)
-    return Inputs(source, held_out, target.count_workers(options, source, held_out))
+            test = arrays["test"].save(store, folders[1], files, replace(reading, schema=outline(source)))
+        else:
+            test = describe_test(files, options, source)
+        workers = target.count_workers(options, files, [source, test] if test else [source])
+    source = target.bring(source, store, folders[0], observer)
+    return Inputs(source, test and target.bring(test, store, folders[1], observer), workers)

@@ -40,6 +40,10 @@ def list_classes(source: Source, spellings: Sequence[str]) -> tuple[list[str], C
             f"{shown(classes[1])} and at least {len(classes) - 2:,} more. For a continuous label use --model linear; "
             "for another column, --label."
         )
+    if source.most_classes and len(classes) > source.most_classes:
+        raise InputError(
+            f"{source.name} has {len(classes)} classes, but 'num_classes' is {source.most_classes}. Correct it."
+        )
     if len(classes) == 1:
         raise InputError(
             f"Every row of {source.name} has the label {shown(classes[0])}, and a classifier needs two classes. "

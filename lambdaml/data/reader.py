@@ -11,6 +11,7 @@ from lambdaml.data.libsvm import parse_libsvm
 from lambdaml.data.source import LabelKind, Source
 from lambdaml.data.stripes import Piece, read_ahead, read_lines
 from lambdaml.data.table import TableParser
+from lambdaml.data.tagged import TaggedParser
 from lambdaml.errors import InputError
 
 Parser: TypeAlias = Callable[[memoryview], tuple[Block, int]]
@@ -46,7 +47,9 @@ def read_pieces(files: Files, source: Source, pieces: Sequence[Piece], labels: L
 
 
 def _parser(source: Source, labels: LabelKind) -> Parser:
-    return TableParser(source, labels) if source.format == "csv" else partial(parse_libsvm, labels=labels)
+    if source.format == "libsvm":
+        return partial(parse_libsvm, labels=labels)
+    return (TaggedParser if source.format == "tagged" else TableParser)(source, labels)
 
 
 def _parse_piece(text: bytes, parse: Parser) -> Parsed:
@@ -66,7 +69,7 @@ def _parse_piece(text: bytes, parse: Parser) -> Parsed:
 def locate(source: Source, piece: Piece, line: int, problem: str) -> InputError:
     """The error for a fault at ``line``, counted from 0 in the piece's file."""
     place = f"row {line}" if source.format == "npy" else f"line {line + 1}"
-    return InputError(f"{source.files[piece.file].url}, {place}: {problem}.")
+    return InputError(f"{(source.origins or source.files)[piece.file].url}, {place}: {problem}.")
 
 
 def read_all(files: Files, source: Source, pieces: Sequence[Piece], labels: LabelKind) -> Iterator[Block]:

@@ -86,7 +86,7 @@ def _agree(source: Source, whole: Survey, labels: LabelKind) -> Schema:
     schema = outline(source) or Schema(features=source.width or 0, index_base=base)
     found = whole.high + 1 - base_of(source, schema)
     if source.width is not None and found > source.width:
-        raise InputError(f"{source.name} has {found} features, more than the {source.width} stated. State more.")
+        raise InputError(f"{source.name} has {found} features, but 'num_features' is {source.width}. Raise it.")
     schema = replace(schema, features=max(found, source.width or 0))
     if schema.features <= 0:
         raise InputError(f"{source.name} has labels but no features. Check --format.")

@@ -60,6 +60,9 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     columns: Columns | None = None
     arrays: list[ArrayPart] = []
     width: int | None = None  # the number of features, where something other than the rows fixes it
+    most_classes: int | None = None
+    positive_tag: str | None = None
+    origins: list[DataFile] = []  # where ``all_files`` came from, if they are copies
     notes: list[str] = []
 
     @property

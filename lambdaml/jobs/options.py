@@ -29,9 +29,10 @@ def _one_of(*choices: str) -> Rule:
 
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)]
-_TEXT = Rule(Annotated[str, Meta(min_length=1)], "a text", "NAME")
-_PLACE = _TEXT._replace(phrase="a path or URL", metavar="PATH")
-_COUNT = Rule(_Count, "a whole number of 1 or more", "N")
+TEXT = Rule(Annotated[str, Meta(min_length=1)], "a text", "NAME")
+_PLACE = TEXT._replace(phrase="a path or URL", metavar="PATH")
+COUNT = Rule(_Count, "a whole number of 1 or more", "N")
+WHOLE = Rule(Annotated[int, Meta(ge=0, le=2**53)], "a whole number of 0 or more", "N")
 _POSITIVE = Rule(Annotated[float, Meta(gt=0, le=1e300)], "a number above 0", "X")
 _WEIGHT = Rule(Annotated[float, Meta(ge=0, le=1e300)], "a number of 0 or more", "X")
 _FRACTION = Rule(Annotated[float, Meta(ge=0, lt=1)], "a number from 0 to below 1", "FRACTION")
@@ -56,7 +57,7 @@ class Options:
         "the number of workers (default: from the data's size, and locally the cores)",
     )
     on: str = _option("local", _one_of("local", "lambda"), "where the workers run")
-    stack: str | None = _option(None, _TEXT, "with --on lambda, the name given to deploy (default: lambdaml)")
+    stack: str | None = _option(None, TEXT, "with --on lambda, the name given to deploy (default: lambdaml)")
     store: str | None = _option(
         None, _PLACE, "folder or s3:// URL for records and models (default: .lambdaml, or the stack's bucket)"
     )
@@ -65,7 +66,7 @@ class Options:
         _PLACE,
         "where messages go: a folder, s3://, redis[s]://, memcached:// or dynamodb:// (default: the store)",
     )
-    name: str | None = _option(None, _TEXT, "the job's id (default: generated)")
+    name: str | None = _option(None, TEXT, "the job's id (default: generated)")
     out: str | None = _option(None, _PLACE, "also copy the model to this file")
     detach: bool = _option(False, SWITCH, "print the job's id and return")
 
@@ -80,15 +81,11 @@ class Options:
     l2: float | None = _option(None, _WEIGHT, "the L2 penalty (default: 1/rows, or 0 with --l1)")
     l1: float = _option(0.0, _WEIGHT, "the L1 penalty")
     scale: str = _option("standard", _one_of("standard", "none"), "how algorithms see the features")
-    seed: int = _option(
-        0,
-        Rule(Annotated[int, Meta(ge=0, le=2**53)], "a whole number of 0 or more", "N"),
-        "for batches and validation",
-    )
-    epochs: int | None = _option(None, _COUNT, "SGD: passes over the data (default: 10)")
+    seed: int = _option(0, WHOLE, "for batches and validation")
+    epochs: int | None = _option(None, COUNT, "SGD: passes over the data (default: 10)")
     batch_size: int | Literal["full"] | None = _option(
         None,
-        Rule(_Count | Literal["full"], f"{_COUNT.phrase}, or full", "N|full"),
+        Rule(_Count | Literal["full"], f"{COUNT.phrase}, or full", "N|full"),
         "SGD: rows a worker (default: 256)",
     )
     lr: float | None = _option(None, _POSITIVE, "SGD: the learning rate (default: from the data's curvature)")
@@ -99,15 +96,15 @@ class Options:
         Rule(Annotated[float, Meta(gt=0, le=1)], "a number above 0 and up to 1", "X"),
         "SGD: the schedule's factor (default: 0.9 an epoch; 0.1 for step)",
     )
-    lr_step: int | None = _option(None, _COUNT, "SGD: epochs between the step schedule's falls (default: 5)")
-    local_steps: int | None = _option(None, _COUNT, "model-avg: steps between averages (default: an epoch)")
+    lr_step: int | None = _option(None, COUNT, "SGD: epochs between the step schedule's falls (default: 5)")
+    local_steps: int | None = _option(None, COUNT, "model-avg: steps between averages (default: an epoch)")
     rho: float | None = _option(None, _POSITIVE, "admm: the first rho (default: 0.1)")
     pattern: str = _option("auto", _one_of(*PATTERNS), "the all-reduce's pattern")
 
     tol: float | None = _option(None, _WEIGHT, "newton, lbfgs, admm: the relative tolerance for convergence")
-    max_rounds: int | None = _option(None, _COUNT, "end after this many of the algorithm's rounds")
+    max_rounds: int | None = _option(None, COUNT, "end after this many of the algorithm's rounds")
     target_loss: float | None = _option(None, _WEIGHT, "end once the training objective is this low")
-    patience: int | None = _option(None, _COUNT, "end after this many epochs without a better validation loss")
+    patience: int | None = _option(None, COUNT, "end after this many epochs without a better validation loss")
     max_time: float = _option(6 * 3600.0, _SECONDS, "stop with a checkpoint after this long")
     lifetime: float | None = _option(None, _SECONDS, "a worker's life (default: the function's limit; locally 900)")
     checkpoint_every: float = _option(60.0, _SECONDS, "the time between checkpoints")
@@ -139,7 +136,7 @@ def convert(name: str, value: object, rule: Rule) -> Any:
     try:
         return msgspec.convert(value, rule.type, strict=False)
     except msgspec.ValidationError:
-        given = "that" if rule is _PLACE else repr(value)  # a URL may hold a password
+        given = "that" if "@" in str(value) else repr(value)  # a URL may hold a password
         raise InputError(f"{name} must be {rule.phrase}, not {given}.") from None
 
 

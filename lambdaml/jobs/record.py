@@ -9,6 +9,7 @@ jobs/NAME/RUN/model-G.safetensors
 messages/NAME/RUN/G/...                     in the channel
 """
 
+import re
 import secrets
 from collections.abc import Iterable
 from typing import Self, TypeVar
@@ -39,6 +40,11 @@ def run_folder(name: str, run: str) -> str:
     return f"{JOBS}/{name}/{run}/"
 
 
+def is_in_a_run(key: str) -> bool:
+    """Whether a key is in the folder of some job's run, and so one that we wrote."""
+    return re.match(rf"{JOBS}/[^/]+/[0-9a-f]{{16}}/", key) is not None
+
+
 def checkpoint_order(checkpoint: str) -> tuple[int, ...]:
     return tuple(map(int, checkpoint.split("-")))
 
@@ -61,7 +67,10 @@ class Record:
     @classmethod
     def open(cls, store: DurableStore, name: str) -> Self:
         if (record := cls.find(store, name)) is None:
-            raise InputError(f"There is no job {name!r} in {store.url}. `lambdaml jobs` lists them; check --store.")
+            raise InputError(
+                f"There is no job {name!r} in {store.url}. "
+                "`lambdaml jobs` lists them; for a job on Lambda, add --on lambda."
+            )
         return record
 
     @property

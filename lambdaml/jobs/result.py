@@ -63,6 +63,14 @@ def _usage(counts: Mapping[str, float]) -> dict[str, Any]:
     }
 
 
+def _cost_warnings(counts: Mapping[str, float]) -> list[str]:
+    writes = counts.get("dynamodb.put", 0)
+    spent = cost({"dynamodb.write_units": counts.get("dynamodb.write_units", 0)})
+    if not writes or (ratio := spent / max(cost({"s3.put": writes}), 1e-12)) < 4:
+        return []
+    return [f"DynamoDB suits small models: these messages cost {ratio:.0f} times what they would on s3://."]
+
+
 def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | None = None) -> Result:
     state: str = marker.state
     report, ranks, counts, seconds, reason = (
@@ -102,5 +110,5 @@ def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | N
         ranks=msgspec.to_builtins(ranks),
         usage=_usage(counts),
         notes=[*spec.train.notes, *(spec.test.notes if spec.test else ()), *report.notes],
-        warnings=[*unused(marker.options), *report.warnings],
+        warnings=[*unused(marker.options), *report.warnings, *_cost_warnings(counts)],
     )

@@ -86,11 +86,13 @@ def check_unchanged(record: Record) -> None:
     """Refuse to go on with a job, or to pass off its result, if its files are no longer the same."""
     with Files() as files:
         for source in filter(None, (record.spec.train, record.spec.test)):
-            recorded = set(source.all_files())
+            recorded = set(source.origins or source.all_files())
             try:
                 listed = set() if source.pinned else set(files.find(source.name))
             except InputError:
                 listed = set()
+            if source.origins and not listed:
+                continue  # the job has its own copy, and the original is not within reach
             changed = listed - recorded or {file for file in recorded - listed if files.stat(file.url) != file}
             if changed:
                 raise InputError(

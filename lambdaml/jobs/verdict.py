@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lambdaml.errors import StoreError
 from lambdaml.jobs.documents import Heartbeat, Marker, RankState, Report
+from lambdaml.jobs.options import Options
 from lambdaml.jobs.record import Record, new_token
 from lambdaml.stores import Address, DurableStore, open_store
 
@@ -84,6 +85,27 @@ def go_on(record: Record, marker: Marker, reason: str, *, report: Report | None 
     verdict = _successor(record, marker, report)
     verdict = replace(verdict, reason=reason, gangs=marker.gangs + 1, stalls=stalls, checkpoint=checkpoint)
     return _propose(record, verdict, tidy=report is None)
+
+
+def reopen(record: Record, ended: Marker, options: Options) -> Marker | None:
+    """Propose that an ended job goes on, with a fresh deadline and fresh tries. None if someone else was first."""
+    now, generation = time.time(), ended.generation + 1
+    marker = replace(
+        ended,
+        generation=generation,
+        state="running",
+        token=new_token(),
+        time=now,
+        reason="It was resumed.",
+        bad_input=False,
+        options=options,
+        first_generation=generation,
+        deadline=now + options.max_time,
+        gangs=ended.gangs + 1,
+        stalls=0,
+        report=replace(ended.report, metrics={}, warnings=[]),
+    )
+    return marker if record.propose(marker).token == marker.token else None
 
 
 def _propose(record: Record, verdict: Marker, *, tidy: bool) -> Marker:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from lambdaml.errors import InputError
-from lambdaml.jobs.options import Options, Rule, convert, parse_options
+from lambdaml.jobs.options import WHOLE, Options, convert, parse_options
+from lambdaml.worker import prototype
 
-RANK = Rule(Annotated[int, msgspec.Meta(ge=0)], "a whole number of 0 or more", "N")
 _COMMAND_ONLY = ("on", "stack", "out", "detach")
 
 
@@ -31,7 +31,15 @@ class Request(NamedTuple):
 
     options: Options
     rank: int
+    workers: int
     password: str | None
+    shard: prototype.Shard | None
+
+
+def check_object(event: object) -> dict[str, Any]:
+    if not isinstance(event, dict):
+        raise InputError(f"An event must be a JSON object, not {type(event).__name__}.")
+    return event
 
 
 def read_reference(event: dict[str, Any]) -> Reference:
@@ -62,11 +70,14 @@ def read_options(event: dict[str, Any], algorithm: str | None) -> tuple[Options,
 
 
 def read_request(event: dict[str, Any], algorithm: str | None) -> Request:
+    shard = None
+    if prototype.is_prototype(event):
+        event, shard = prototype.translate(event, algorithm)
     options, password = read_options({key: value for key, value in event.items() if key != "rank"}, algorithm)
     for key in ("rank", "workers"):
         if event.get(key) is None:
             raise InputError(f"The event lacks the key {key!r}. Invoke this handler once for each rank.")
-    rank = convert("rank", event["rank"], RANK)
+    rank = convert("rank", event["rank"], WHOLE)
     if rank >= (options.workers or 0):
         raise InputError(f"The key 'rank' is {rank}, but {options.workers} workers have ranks from 0 to one less.")
-    return Request(options, rank, password)
+    return Request(options, rank, options.workers or 0, password, shard)

@@ -35,7 +35,8 @@ class Invocation:
         # Not the request id: Lambda's retries of an event share that.
         self._token = new_token()
         self.on_lambda = "AWS_LAMBDA_FUNCTION_NAME" in os.environ and hasattr(context, "invoked_function_arn")
-        self.site = Site(function=context.invoked_function_arn if self.on_lambda else None)
+        worker = os.environ.get("LAMBDAML_WORKER")
+        self.site = Site(function=worker or context.invoked_function_arn) if self.on_lambda else Site()
         self._request_id = context.aws_request_id if self.on_lambda else None
         self._gigabytes = int(context.memory_limit_in_mb) / 1024 if self.on_lambda else 0.0
         # In a VPC without a route to Lambda, an invoke would only hang.

@@ -1,6 +1,5 @@
 """The thread beside a worker: it beats, watches the next rank, and looks out for the verdict."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -13,7 +12,7 @@ from lambdaml.jobs.documents import Marker, Report
 from lambdaml.jobs.launcher import Launcher
 from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
-from lambdaml.stores.address import PASSWORD_VARIABLE
+from lambdaml.stores.passwords import scrub
 from lambdaml.worker.invocation import Invocation
 
 _MOST_LOG_LINES = 500
@@ -47,13 +46,8 @@ class Monitor:
         if self.verdict:
             raise Superseded
 
-    def scrub(self, text: str) -> str:
-        for secret in filter(None, (self._invocation.password, os.environ.get(PASSWORD_VARIABLE))):
-            text = text.replace(secret, "***")
-        return text
-
     def log(self, message: str) -> None:
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} {self.scrub(message)}"
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} {scrub(message)}"
         self._lines = [*self._lines[1 - _MOST_LOG_LINES :], line]
         if self._invocation.on_lambda:
             print(

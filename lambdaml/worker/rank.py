@@ -14,6 +14,7 @@ from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.sites import launcher_for
 from lambdaml.stores import open_store
+from lambdaml.stores.passwords import scrub
 from lambdaml.sync.group import Group
 from lambdaml.sync.mailbox import Mailbox
 from lambdaml.worker.invocation import Invocation
@@ -128,11 +129,11 @@ class Rank:
         if following := record.marker(marker.generation + 1):
             return following
         if isinstance(error, LambdaMLError):
-            reason = monitor.scrub(str(error))
+            reason = scrub(str(error))
         elif isinstance(error, MemoryError):
             reason = f"Rank {self._rank} ran out of memory while {monitor.state}. Use more workers or more memory."
         else:
-            reason = monitor.scrub(f"Rank {self._rank} met an unexpected error.\n{traceback.format_exc().rstrip()}")
+            reason = scrub(f"Rank {self._rank} met an unexpected error.\n{traceback.format_exc().rstrip()}")
         monitor.log(reason)
         with suppress(LambdaMLError):
             monitor.save_log()

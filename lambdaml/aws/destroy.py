@@ -1,0 +1,67 @@
+"""Removing the stack, and what we wrote to its bucket."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from lambdaml.aws.deploy import CODE_FOLDER
+from lambdaml.aws.notifications import set_notification
+from lambdaml.aws.stack import Stack
+from lambdaml.errors import InputError
+from lambdaml.jobs.record import JOBS, Record, is_in_a_run
+from lambdaml.jobs.result import result_of
+from lambdaml.stores import DurableStore, aws, open_durable
+from lambdaml.sync.names import MESSAGES
+
+_SPEC = re.compile(rf"{JOBS}/([^/]+)/job\.json")
+_OTHERS_OF_OURS = re.compile(rf"{CODE_FOLDER}[0-9a-f]{{32}}\.zip|{MESSAGES}/[^/]+/([0-9a-f]{{16}}|hello|invite)/.+")
+
+
+def destroy(name: str, may_delete_models: Callable[[list[str]], bool], say: Callable[[str], None]) -> dict[str, Any]:
+    """The bucket stays if anything is left in it: models that the user keeps, or objects that are not ours."""
+    with aws.explained(f"the stack {name}"):
+        stack = Stack(name)
+        stack.settle()
+        if not stack.exists:
+            say(f"There is no stack {name} in {stack.region}.")
+            return {"stack": name, "removed": False, "kept": []}
+        bucket, kept = stack.outputs.get("Bucket"), []
+        if bucket:
+            kept = _empty(bucket, may_delete_models)
+        if watched := stack.parameters.get("WatchBucket"):
+            set_notification(watched, name, None)
+        say(f"Removing the stack {name}.")
+        stack.delete()
+        if kept:
+            say(f"The bucket {bucket} stays, for {len(kept):,} objects such as {kept[0]}.")
+        elif bucket:
+            _delete_bucket(bucket)
+    return {"stack": name, "removed": True, "kept": kept}
+
+
+def _empty(bucket: str, may_delete_models: Callable[[list[str]], bool]) -> list[str]:
+    with open_durable(f"s3://{bucket}") as store:
+        keys = [entry.key for entry in store.entries("")]
+        _refuse_while_running(store, keys)
+        ours = {key for key in keys if is_in_a_run(key) or _SPEC.fullmatch(key) or _OTHERS_OF_OURS.fullmatch(key)}
+        models = [key for key in keys if is_in_a_run(key) and key.split("/")[3].startswith("model-")]
+        if models and not may_delete_models([store.url_of(key) for key in models]):
+            ours -= set(models)
+        store.delete(sorted(ours))
+        return [store.url_of(key) for key in keys if key not in ours]
+
+
+def _refuse_while_running(store: DurableStore, keys: list[str]) -> None:
+    for name in (found[1] for key in keys if (found := _SPEC.fullmatch(key))):
+        record = Record.open(store, name)
+        if result_of(record, record.latest()).state == "running":
+            raise InputError(f"Job {name!r} is running. Stop it first: lambdaml stop {name} --store {store.url}")
+
+
+def _delete_bucket(bucket: str) -> None:
+    client = aws.client("s3", attempts=5)
+    try:
+        client.delete_bucket(Bucket=bucket)
+    except client.exceptions.ClientError as error:
+        if aws.error_code(error) != "NoSuchBucket":
+            raise

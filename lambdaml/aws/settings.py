@@ -1,0 +1,84 @@
+"""The options of ``deploy``, as the template's parameters."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lambdaml.errors import InputError
+from lambdaml.stores import Address, check_scheme
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None keeps what the stack has, and an empty text clears it."""
+
+    python: str | None = None
+    architecture: str | None = None
+    memory: int | None = None
+    timeout: int | None = None
+    image_uri: str | None = None
+    handler: str | None = None
+    data_buckets: Sequence[str] | None = None
+    channel_buckets: Sequence[str] | None = None
+    channel: str | None = None
+    channel_secret: str | None = None
+    subnets: Sequence[str] | None = None
+    security_groups: Sequence[str] | None = None
+    self_invoke: bool | None = None
+    watch: str | None = None
+
+
+def to_parameters(settings: Settings, old: Mapping[str, str], account_arn: str, region: str) -> dict[str, str]:
+    _check(settings)
+    watched = None if settings.watch is None else settings.watch.removeprefix("s3://").partition("/")
+    given = {
+        "Python": settings.python,
+        "Architecture": settings.architecture,
+        "Memory": settings.memory,
+        "Timeout": settings.timeout,
+        "ImageUri": settings.image_uri,
+        "CustomHandler": settings.handler,
+        "Channel": settings.channel,
+        "ChannelSecretArn": settings.channel_secret,
+        "SubnetIds": None if settings.subnets is None else ",".join(settings.subnets),
+        "SecurityGroupIds": None if settings.security_groups is None else ",".join(settings.security_groups),
+        "SelfInvoke": None if settings.self_invoke is None else str(settings.self_invoke).lower(),
+        "WatchBucket": watched and watched[0],
+        "WatchPrefix": watched and watched[2],
+    }
+    parameters = dict(old) | {key: str(value) for key, value in given.items() if value is not None}
+    if bool(parameters.get("SubnetIds")) != bool(parameters.get("SecurityGroupIds")):
+        raise InputError("A VPC needs both --subnet and --security-group. Give both.")
+    _, partition, _, _, account, _ = account_arn.split(":", 5)
+    for key, buckets in (("DataBucketArns", settings.data_buckets), ("ChannelBucketArns", settings.channel_buckets)):
+        if buckets is not None and "" in buckets:
+            parameters |= {key: ""} | ({"ExpressBucketArns": ""} if key == "ChannelBucketArns" else {})
+        # Buckets add up over deployments: naming one more must not take the others away.
+        for name in filter(None, map(_bucket_name, buckets or ())):
+            is_express = name.endswith("--x-s3")
+            if is_express and key == "DataBucketArns":
+                raise InputError(f"{name} is an S3 Express bucket, whose sessions may write. Use --channel-bucket.")
+            arn = f"arn:{partition}:" + (f"s3express:{region}:{account}:bucket/" if is_express else "s3:::") + name
+            place = "ExpressBucketArns" if is_express else key
+            parameters[place] = ",".join(sorted({*parameters.get(place, "").split(","), arn} - {""}))
+    return parameters
+
+
+def _bucket_name(given: str) -> str:
+    name = given.removeprefix("s3://").rstrip("/")
+    if name and not re.fullmatch(r"[a-z0-9][a-z0-9.*-]{2,62}", name):
+        raise InputError(f"{given!r} is not a bucket's name. Give the name alone, without a prefix.")
+    return name
+
+
+def _check(settings: Settings) -> None:
+    if settings.memory is not None and not 128 <= settings.memory <= 10_240:
+        raise InputError(f"--memory must be from 128 to 10240 MB, not {settings.memory}.")
+    if settings.timeout is not None and not 1 <= settings.timeout <= 1800:
+        raise InputError(f"--timeout must be from 1 to 1800 seconds, not {settings.timeout}.")
+    if settings.channel_secret and not re.fullmatch(r"arn:[\w-]+:secretsmanager:\S+", settings.channel_secret):
+        raise InputError("--channel-secret takes the ARN of a secret in Secrets Manager, not the password itself.")
+    if settings.channel:
+        check_scheme(address := Address.parse(settings.channel))
+        if address.scheme == "file" or address.password:
+            raise InputError("--channel must be a URL without a password. Give the password with --channel-secret.")

@@ -1,0 +1,158 @@
+"""A CloudFormation stack made from our template: reading it, and changing it by change sets."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from botocore.exceptions import ClientError
+
+from lambdaml.aws.sources import bundled
+from lambdaml.errors import InputError, LambdaMLError
+from lambdaml.stores import aws
+
+T = TypeVar("T")
+
+_OUR_PARAMETERS = {"CodeVersion", "CustomHandler", "ChannelBucketArns", "SelfInvoke"}
+_WAIT_SECONDS = 3600  # a function in a VPC can take most of an hour to give its network interfaces back
+
+
+class StackError(LambdaMLError):
+    """CloudFormation could not carry out a change."""
+
+
+class Change(NamedTuple):
+    action: str
+    resource: str
+    type: str
+
+
+class Plan(NamedTuple):
+    id: str
+    changes: list[Change]
+
+
+class Stack:
+    def __init__(self, name: str) -> None:
+        # Its longest function's name must stay within Lambda's 64 characters, and the bucket's within 63.
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]{0,39}", name):
+            raise InputError(f"{name!r} cannot name a stack. Use a letter, then up to 39 letters, digits or dashes.")
+        self.name = name
+        self._client = aws.client("cloudformation", attempts=8)
+        self.region: str = self._client.meta.region_name
+        self.refresh()
+        if self.exists and not self.parameters.keys() >= _OUR_PARAMETERS:
+            raise InputError(f"The stack {name} is not LambdaML's, and is left alone. Choose another --name.")
+
+    def refresh(self) -> None:
+        self._about: dict[str, Any] = {}
+        try:
+            self._about = self._client.describe_stacks(StackName=self.name)["Stacks"][0]
+        except ClientError as error:
+            if "does not exist" not in str(error):
+                raise
+
+    @property
+    def status(self) -> str:
+        return str(self._about.get("StackStatus", "DELETE_COMPLETE"))
+
+    @property
+    def exists(self) -> bool:
+        return self.status not in ("DELETE_COMPLETE", "REVIEW_IN_PROGRESS")
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {item["ParameterKey"]: item.get("ParameterValue", "") for item in self._about.get("Parameters", ())}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        return {item["OutputKey"]: item["OutputValue"] for item in self._about.get("Outputs", ())}
+
+    def settle(self) -> None:
+        """Wait for a change that is under way."""
+
+        def is_still() -> bool:
+            self.refresh()
+            return not (self.exists and self.status.endswith("_IN_PROGRESS"))
+
+        self._wait(is_still)
+
+    def plan(self, parameters: Mapping[str, str]) -> Plan | None:
+        """What these parameters and today's template would change; None if nothing."""
+        plan_id = self._client.create_change_set(
+            StackName=self.name,
+            ChangeSetName=f"lambdaml-{secrets.token_hex(6)}",
+            ChangeSetType="UPDATE" if self.exists else "CREATE",
+            TemplateBody=(bundled("deploy") / "template.yaml").read_text("utf-8"),
+            Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
+            Capabilities=["CAPABILITY_IAM"],
+        )["Id"]
+
+        def describe() -> Any:
+            about = self._client.describe_change_set(ChangeSetName=plan_id, StackName=self.name)
+            return about if about["Status"] in ("CREATE_COMPLETE", "FAILED") else None
+
+        about = self._wait(describe)
+        found = (change["ResourceChange"] for change in about.get("Changes", ()))
+        plan = Plan(plan_id, [Change(c["Action"].lower(), c["LogicalResourceId"], c["ResourceType"]) for c in found])
+        is_same = not plan.changes and all(self.parameters.get(key) == value for key, value in parameters.items())
+        if about["Status"] == "CREATE_COMPLETE" and not is_same:
+            return plan
+        self.discard(plan)
+        reason = about.get("StatusReason", "")
+        if about["Status"] == "FAILED" and not re.search("didn't contain changes|No updates", reason):
+            raise StackError(f"CloudFormation refused the change: {reason}")
+        return None
+
+    def discard(self, plan: Plan) -> None:
+        self._client.delete_change_set(ChangeSetName=plan.id, StackName=self.name)
+        if self.status == "DELETE_COMPLETE":
+            self._client.delete_stack(StackName=self.name)  # the empty shell that a first plan leaves
+
+    def apply(self, plan: Plan) -> None:
+        known = {event["EventId"] for event in self._events()} if self.exists else set()
+        self._client.execute_change_set(ChangeSetName=plan.id, StackName=self.name)
+        # Just after the call, the stack may still show the outcome of the change before.
+        self._wait(lambda: any(event["EventId"] not in known for event in self._events()))
+        self._wait(
+            lambda: (
+                self._client.describe_stacks(StackName=self.name)["Stacks"][0]["StackStatus"] != "REVIEW_IN_PROGRESS"
+            )
+        )
+        self.settle()
+        if self.status not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
+            raise self._failure(known)
+
+    def delete(self) -> None:
+        known = {event["EventId"] for event in self._events()}
+        self._client.delete_stack(StackName=self.name)
+
+        def has_ended() -> bool:
+            self.refresh()
+            return not self.exists or (self.status == "DELETE_FAILED" and self._events()[0]["EventId"] not in known)
+
+        self._wait(has_ended)
+        if self.exists:
+            raise self._failure(known)
+
+    def _events(self) -> list[dict[str, Any]]:
+        """The latest, newest first."""
+        return list(self._client.describe_stack_events(StackName=self.name)["StackEvents"])
+
+    def _failure(self, known: set[str]) -> StackError:
+        failed = [e for e in self._events() if e["EventId"] not in known and e["ResourceStatus"].endswith("_FAILED")]
+        cause = (
+            f"{failed[-1]['LogicalResourceId']}: {failed[-1].get('ResourceStatusReason')}" if failed else "no reason"
+        )
+        return StackError(f"The stack {self.name} ended as {self.status} ({cause}). Mend that, and run this again.")
+
+    def _wait(self, probe: Callable[[], T]) -> T:
+        started = time.monotonic()
+        while not (found := probe()):
+            if (waited := time.monotonic() - started) > _WAIT_SECONDS:
+                raise StackError(
+                    f"The stack {self.name} is still changing after an hour. See CloudFormation's console."
+                )
+            time.sleep(min(0.2 + waited / 4, 5))
+        return found

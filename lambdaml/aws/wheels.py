@@ -1,0 +1,114 @@
+"""Installing the worker's dependencies for a runtime that is not this machine's."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from lambdaml.aws.runtime import Runtime
+from lambdaml.errors import InputError
+
+DISTRIBUTION = "lambdaml-serverless"
+_CLIENT_ONLY = {"packaging"}
+_PIP_SECONDS = 1800
+
+
+def _applicable(lines: Iterable[str], runtime: Runtime) -> list[Requirement]:
+    """Those that hold on Lambda, without their markers: pip would judge these by this machine."""
+    kept = [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(runtime.markers())]
+    for requirement in kept:
+        requirement.marker = None
+    return kept
+
+
+def own_requirements(runtime: Runtime) -> list[Requirement]:
+    try:
+        declared = metadata.requires(DISTRIBUTION) or []
+    except metadata.PackageNotFoundError:
+        raise InputError("LambdaML is not installed, so its dependencies are unknown. Install it with pip.") from None
+    return [each for each in _applicable(declared, runtime) if each.name not in _CLIENT_ONLY]
+
+
+def installed_versions(runtime: Runtime) -> dict[str, str]:
+    """The versions here of all that the worker needs. The zip gets the same, so both compute alike."""
+    versions: dict[str, str] = {}
+    pending = own_requirements(runtime)
+    while pending:
+        name = canonicalize_name(pending.pop().name)
+        if name not in versions and (found := next(iter(metadata.distributions(name=name)), None)):
+            versions[name] = found.version
+            pending += _applicable(found.requires or (), runtime)
+    return dict(sorted(versions.items()))
+
+
+def read_user_requirements(path: Path, runtime: Runtime) -> list[str]:
+    """The lines of a requirements file for pip, with nested files inlined and markers judged for Lambda."""
+    try:
+        text = path.read_text("utf-8-sig").replace("\\\n", " ")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read the requirements file {path}: {error}. Check --requirements.") from None
+    lines = []
+    for line in filter(None, (re.sub(r"(^|\s)#.*|\s--hash=\S+", "", line).strip() for line in text.splitlines())):
+        if nested := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line):
+            lines += read_user_requirements(path.parent / nested[1], runtime)
+            continue
+        try:
+            wanted = _applicable([line], runtime)
+        except InvalidRequirement:
+            lines.append(line)  # an option for pip, or a wheel's path
+            continue
+        if any(canonicalize_name(each.name) == "torch" for each in wanted):
+            raise InputError(f"{path} asks for torch, which does not fit in a zip. Deploy an image with --image-uri.")
+        # Our own code always comes from this copy; on a package index, these names are not ours.
+        lines += [str(each) for each in wanted if canonicalize_name(each.name) not in (DISTRIBUTION, "lambdaml")]
+    return lines
+
+
+def install(runtime: Runtime, extra: list[str], pins: Mapping[str, str], target: Path) -> None:
+    wanted, pins = [*map(str, own_requirements(runtime)), *extra], dict(pins)
+    while True:
+        shutil.rmtree(target, ignore_errors=True)
+        if complaint := _pip(runtime, wanted, pins, target):
+            # No wheel of that version fits the runtime, or the user needs another: let pip choose.
+            blamed = [name for name in pins if f"{name}=={pins[name]}".lower() in complaint.lower()]
+            if not blamed:
+                errors = [line for line in complaint.splitlines() if line.startswith("ERROR")] or [complaint.strip()]
+                raise InputError(
+                    f"pip cannot gather wheels for Python {runtime.python} on {runtime.architecture}: "
+                    f"{errors[-1][:400]}. Every requirement needs a wheel for Linux, and pip must be installed."
+                )
+            pins = {name: version for name, version in pins.items() if name not in blamed}
+        elif missing := [each for each in _missing(runtime, target) if each not in wanted]:
+            wanted += missing
+        else:
+            return
+
+
+def _pip(runtime: Runtime, wanted: list[str], pins: Mapping[str, str], target: Path) -> str:
+    """What pip complained of, or nothing."""
+    requirements, constraints = target.with_name("requirements.txt"), target.with_name("constraints.txt")
+    requirements.write_text("\n".join(wanted), "utf-8")
+    constraints.write_text("\n".join(f"{name}=={version}" for name, version in pins.items()), "utf-8")
+    command = [sys.executable, "-m", "pip", "install", "--no-compile", "--no-input", "--no-user", "--only-binary=:all:"]
+    command += ["--target", str(target), "--python-version", runtime.python, "--implementation", "cp"]
+    command += [f"--platform={tag}" for tag in runtime.platforms()] + ["-r", str(requirements), "-c", str(constraints)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PIP_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"pip did not finish within {_PIP_SECONDS} s. Check the network, and try again.") from None
+    # A conflict's cause is on standard output.
+    return done.stderr + done.stdout.partition("The conflict is caused by")[2] if done.returncode else ""
+
+
+def _missing(runtime: Runtime, target: Path) -> list[str]:
+    """What the installed wheels need on Lambda, but not on this machine."""
+    found = list(metadata.distributions(path=[str(target)]))
+    present = {canonicalize_name(each.name) for each in found}
+    needed = (need for each in found for need in _applicable(each.requires or (), runtime))
+    return sorted({str(need) for need in needed if canonicalize_name(need.name) not in present})

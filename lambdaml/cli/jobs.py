@@ -1,0 +1,126 @@
+"""``jobs``, ``status``, ``logs``, ``stop``, ``resume`` and ``clean``."""
+
+import argparse
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lambdaml.cli.display import AddCommand, Terminal, print_json, print_remarks, print_summary, print_table
+from lambdaml.cli.training import add_options, given_options, report
+from lambdaml.client import manage, watch
+from lambdaml.client.resume import RESUME_OPTIONS, resume
+from lambdaml.client.train import find_target
+from lambdaml.errors import InputError
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.result import Result, result_of
+from lambdaml.jobs.sites import launcher_for
+from lambdaml.stores import DurableStore, open_durable
+
+
+def register(add: AddCommand) -> None:
+    commands = {
+        _jobs: add("jobs", "list the jobs in a store"),
+        _status: add("status", "show where a job stands"),
+        _logs: add("logs", "print what a job's workers logged"),
+        _stop: add("stop", "stop a job, leaving a checkpoint"),
+        _resume: add("resume", "go on with a job from its last checkpoint"),
+        _clean: add("clean", "remove a job's record, checkpoints and data, and free its name"),
+    }
+    for run, command in commands.items():
+        if run is not _jobs:
+            command.add_argument("job", metavar="JOB", help="the job's id")
+        command.add_argument("--store", metavar="PATH", help="the job's store (default: .lambdaml)")
+        command.add_argument("--on", choices=("local", "lambda"), help="lambda: the store is the stack's bucket")
+        command.add_argument("--stack", metavar="NAME", help="the name given to deploy (default: lambdaml)")
+        command.set_defaults(run=run)
+    commands[_logs].add_argument("--rank", type=int, metavar="N", help="only this rank's")
+    commands[_clean].add_argument("--all", action="store_true", help="remove the model too")
+    add_options(commands[_resume], RESUME_OPTIONS, show_defaults=False)
+
+
+def _open_store(arguments: argparse.Namespace) -> DurableStore:
+    url = (
+        arguments.store
+        or find_target(arguments.on or ("lambda" if arguments.stack else "local"), arguments.stack).store
+    )
+    if not url:
+        raise InputError("The function has no LAMBDAML_STORE. Name the store with --store.")
+    return open_durable(url)
+
+
+@contextmanager
+def _open_job(arguments: argparse.Namespace) -> Iterator[Record]:
+    with _open_store(arguments) as store:
+        yield Record.open(store, arguments.job)
+
+
+def _show(result: Result, arguments: argparse.Namespace) -> int:
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        print_summary(result)
+    return 0
+
+
+def _jobs(arguments: argparse.Namespace) -> int:
+    with _open_store(arguments) as store:
+        results, problems = manage.list_jobs(store)
+    if arguments.json:
+        print_json([result.to_dict() for result in results])
+    elif results:
+        rows = [
+            (
+                r.job,
+                r.state,
+                r.algorithm,
+                r.workers,
+                "" if r.objective is None else f"{r.objective:.6g}",
+                f"{r.seconds:.1f}",
+            )
+            for r in results
+        ]
+        print_table([("job", "state", "algorithm", "workers", "objective", "seconds"), *rows])
+    else:
+        print_remarks("note", [f"There are no jobs in {store.url}."])
+    print_remarks("warning", problems)
+    return 0
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    with _open_job(arguments) as record:
+        return _show(result_of(record, record.latest()), arguments)
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    with _open_job(arguments) as record:
+        logs = manage.read_logs(record, arguments.rank)
+    if arguments.json:
+        print_json(logs)
+        return 0
+    for log in logs:
+        writer = "verdict" if log["rank"] is None else f"rank {log['rank']}"
+        print(textwrap.indent(log["text"], f"[generation {log['generation']}, {writer}] "))
+    if function := record.spec.site.function:
+        print_remarks("note", [f"What Lambda itself said of a killed worker is in CloudWatch, under {function}."])
+    return 0
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    with _open_job(arguments) as record:
+        return _show(result_of(record, watch.stop(record, launcher_for(record.spec.site), Terminal().say)), arguments)
+
+
+def _resume(arguments: argparse.Namespace) -> int:
+    changes = {name: value for name, value in given_options(arguments).items() if name in RESUME_OPTIONS}
+    with _open_job(arguments) as record:
+        return report(lambda terminal: resume(record, changes, terminal), arguments)
+
+
+def _clean(arguments: argparse.Namespace) -> int:
+    with _open_store(arguments) as store:
+        removed, kept = manage.clean(store, arguments.job, everything=arguments.all)
+    if arguments.json:
+        print_json({"job": arguments.job, "removed": removed, "kept": kept})
+    else:
+        print(f"Removed {removed:,} files of job {arguments.job}.", *(f"Kept {model}" for model in kept), sep="\n")
+    return 0

@@ -1,0 +1,116 @@
+"""``package``, ``deploy``, ``destroy`` and ``doctor``. They import boto3 only when they run."""
+
+import argparse
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from lambdaml.aws import DEFAULT_STACK
+from lambdaml.aws.runtime import ARCHITECTURES, PYTHONS, Runtime
+from lambdaml.cli.display import FAILED, AddCommand, Terminal, print_json, print_table
+from lambdaml.errors import InputError
+
+_KEEPS = "An option that is left out keeps its value, and '' clears it. Buckets add to those named before."
+
+
+def register(add: AddCommand) -> None:
+    package = add("package", "build the zip that Lambda runs")
+    package.add_argument("--out", metavar="FILE.zip", required=True, help="where to write it")
+    deploy = add("deploy", "create or update the stack on AWS")
+    deploy.epilog = _KEEPS
+    destroy = add("destroy", "remove the stack from AWS")
+    doctor = add("doctor", "check the credentials, the stack, the quotas and the network")
+    for command, run in ((package, _package), (deploy, _deploy), (destroy, _destroy), (doctor, _doctor)):
+        command.set_defaults(run=run)
+        if command is not package:
+            command.add_argument("--name", "--stack", default=DEFAULT_STACK, help="the stack (default: %(default)s)")
+    for command in (package, deploy):
+        option, default = command.add_argument, Runtime()
+        option("--python", choices=PYTHONS, help=f"Lambda's runtime (default: {default.python})")
+        option("--arch", dest="architecture", choices=ARCHITECTURES, help=f"(default: {default.architecture})")
+        option(
+            "--include", action="append", default=[], metavar="PATH", help="a file or folder of yours; may be repeated"
+        )
+        option("--requirements", metavar="FILE", help="more packages, as for pip")
+        option(
+            "--handler", metavar="MODULE.FUNCTION", help="a handler of yours, which becomes the function NAME-custom"
+        )
+    option = deploy.add_argument
+    option("--memory", type=int, metavar="MB", help="each function's memory (default: 1769, which is one vCPU)")
+    option("--timeout", type=int, metavar="SECONDS", help="each function's time limit (default: 900)")
+    option("--image-uri", metavar="URI", help="run this image from ECR, and build no zip")
+    option("--data-bucket", dest="data_buckets", action="append", metavar="BUCKET", help="let the functions read it")
+    option("--channel-bucket", dest="channel_buckets", action="append", metavar="BUCKET", help="let them write to it")
+    option("--channel", metavar="URL", help="the functions' default channel (default: the store)")
+    option("--channel-secret", metavar="ARN", help="the secret in Secrets Manager with the channel's password")
+    option("--subnet", dest="subnets", action="append", metavar="ID", help="put the functions in this subnet")
+    option("--security-group", dest="security_groups", action="append", metavar="ID", help="and in this group")
+    option("--self-invoke", action=argparse.BooleanOptionalAction, help="whether workers launch their successors")
+    option("--watch", metavar="BUCKET[/PREFIX]", help="train on the shards that are uploaded there as RANK_WORKERS")
+    option("--dry-run", action="store_true", help="print the changes and make none")
+    models = destroy.add_mutually_exclusive_group()
+    models.add_argument("--yes", action="store_true", help="delete the models in its bucket without asking")
+    models.add_argument("--keep-models", action="store_true", help="keep them, and so the bucket")
+
+
+def _package(arguments: argparse.Namespace) -> int:
+    from lambdaml.aws.package import Additions, build
+
+    default = Runtime()
+    runtime = Runtime(arguments.python or default.python, arguments.architecture or default.architecture)
+    additions = Additions(arguments.include, arguments.requirements, arguments.handler)
+    package = build(runtime, additions, Path(arguments.out).absolute(), Terminal().say)
+    if arguments.json:
+        print_json(package._asdict() | runtime._asdict())
+    else:
+        print(f"{arguments.out}: {package.bytes / 1e6:.0f} MB, {package.unpacked_bytes / 1e6:.0f} MB unpacked")
+    if not package.compiled:
+        print(
+            f"note: With python{runtime.python} on the PATH it would be byte-compiled, and start faster.",
+            file=sys.stderr,
+        )
+    return 0
+
+
+def _deploy(arguments: argparse.Namespace) -> int:
+    from lambdaml.aws.deploy import Deployment
+    from lambdaml.aws.package import Additions
+    from lambdaml.aws.settings import Settings
+
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    deployment = Deployment(arguments.name, Terminal().say, dry_run=arguments.dry_run)
+    outcome = deployment.run(settings, Additions(arguments.include, arguments.requirements))
+    if arguments.json:
+        print_json(outcome)
+    else:
+        print_table(sorted(outcome["outputs"].items()))
+    return 0
+
+
+def _destroy(arguments: argparse.Namespace) -> int:
+    from lambdaml.aws.destroy import destroy
+
+    def may_delete(models: list[str]) -> bool:
+        if arguments.yes or arguments.keep_models:
+            return bool(arguments.yes)
+        held = f"The stack's bucket holds {len(models)} model{'s' * (len(models) > 1)}, such as {models[-1]}."
+        if not sys.stdin.isatty():
+            raise InputError(f"{held} Nothing was removed. Give --yes to delete them, or --keep-models.")
+        print(f"{held} Delete them too? [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    outcome = destroy(arguments.name, may_delete, Terminal().say)
+    if arguments.json:
+        print_json(outcome)
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from lambdaml.aws.doctor import examine
+
+    findings = dict(examine(arguments.name))
+    if arguments.json:
+        print_json([{"check": title, **finding._asdict()} for title, finding in findings.items()])
+    else:
+        print_table([(found.state, title, f"{found.detail} {found.remedy}") for title, found in findings.items()])
+    return FAILED if any(finding.state == "failed" for finding in findings.values()) else 0

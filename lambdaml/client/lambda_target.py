@@ -1,0 +1,145 @@
+"""Running a job on a deployed function: what fits there, and getting the data to it."""
+
+import math
+import posixpath
+import threading
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from lambdaml._version import __version__
+from lambdaml.aws.function import SPARE_CONCURRENCY, Function
+from lambdaml.aws.sources import code_version
+from lambdaml.client.target import Target
+from lambdaml.client.watch import Observer
+from lambdaml.data.files import Files
+from lambdaml.data.footprint import parsed_bytes
+from lambdaml.data.source import DataFile, Npy, Source
+from lambdaml.errors import InputError
+from lambdaml.jobs.documents import Site
+from lambdaml.jobs.options import Options
+from lambdaml.stores import Address, DurableStore
+from lambdaml.stores.base import MIB
+from lambdaml.stores.passwords import SECRET_VARIABLE
+from lambdaml.stores.pool import RequestPool
+from lambdaml.stores.s3 import S3Store
+
+_BYTES_PER_WORKER = 256 * MIB  # a few seconds of downloading and parsing
+_BASE_MEGABYTES = 150
+_MOST_MEGABYTES = 10_240
+
+
+class LambdaTarget(Target):
+    def __init__(self, function: str, *, can_copy: bool = True) -> None:
+        self._function = Function(function)
+        self._can_copy = can_copy
+        self.site = Site(function=self._function.name)
+        self.store = self._function.setting("LAMBDAML_STORE")
+        self.channel = self._function.setting("LAMBDAML_CHANNEL")
+
+    def check(self, options: Options, password: str | None, observer: Observer) -> None:
+        function = self._function
+        self._check_version(observer)
+        for flag, url in (("--store", options.store), ("--channel", options.channel or options.store)):
+            address = Address.parse(url or ".")
+            if address.scheme == "file":
+                raise InputError(f"Lambda cannot reach a folder on this machine. Give {flag} an s3:// URL.")
+            for bucket in address.host.split(",") if address.scheme == "s3" else ():
+                if not function.can_use(bucket, write=True):
+                    raise InputError(
+                        f"{flag}: the functions may not write to {bucket}. "
+                        f"Run `lambdaml deploy --channel-bucket {bucket}`."
+                    )
+        if password and not function.setting(SECRET_VARIABLE):
+            raise InputError(
+                "A password never travels in an event. Put it in Secrets Manager, run `lambdaml deploy "
+                "--channel-secret ARN`, and leave it out of the URL."
+            )
+        if options.lifetime and options.lifetime > function.timeout:
+            raise InputError(
+                f"--lifetime is beyond the function's {function.timeout} s. "
+                "Lower it, or run `lambdaml deploy --timeout`."
+            )
+
+    def count_workers(self, options: Options, files: Files, sources: list[Source]) -> int:
+        memory, most = self._function.memory, self._function.concurrency() - SPARE_CONCURRENCY
+        sizes = [parsed_bytes(files, source) / MIB for source in sources]
+        fewest = max(1, math.ceil(2 * sum(sizes) / max(memory - _BASE_MEGABYTES, 1)))
+        workers = options.workers or max(1, min(most, max(fewest, math.ceil(sources[0].size / _BYTES_PER_WORKER))))
+        if workers > most:
+            fitting = f"Use up to {most} workers, or raise" if most > 0 else "Raise"
+            raise InputError(
+                f"{workers} workers need a concurrency of {workers + SPARE_CONCURRENCY}, and the function can have "
+                f"{most + SPARE_CONCURRENCY}. {fitting} Lambda's 'Concurrent executions' in Service Quotas."
+            )
+        shares = [
+            max(f.size for f in source.files) / source.size if source.pinned else 1 / workers for source in sources
+        ]
+        needed = math.ceil(_BASE_MEGABYTES + 2 * sum(size * share for size, share in zip(sizes, shares, strict=True)))
+        if needed > memory:
+            can_spread = workers < fewest <= most and memory > _BASE_MEGABYTES and not sources[0].pinned
+            remedies = [f"use --workers {fewest}"] * can_spread
+            remedies += [f"run `lambdaml deploy --memory {needed}`"] * (needed <= _MOST_MEGABYTES)
+            raise InputError(
+                f"Each of {workers} workers needs about {needed:,} MB for its shard, and the function has {memory:,}. "
+                f"To make it fit, {' or '.join(remedies) or 'raise the concurrency quota and use more workers'}."
+            )
+        return workers
+
+    def bring(self, source: Source, store: DurableStore, folder: str, observer: Observer) -> Source:
+        originals = source.all_files()
+        if not (away := [file for file in originals if not self._can_read(file)]):
+            return source
+        if not self._can_copy:
+            raise InputError(f"The functions may not read {away[0].url}. Run `lambdaml deploy --data-bucket BUCKET`.")
+        if (first := Address.parse(away[0].url)).scheme == "s3":
+            observer.say(
+                f"The functions may not read {first.host}, so the data is copied for this job. To read it in place, "
+                f"run `lambdaml deploy --data-bucket {first.host}`."
+            )
+        assert isinstance(store, S3Store)
+        return replace(_relocate(source, _copy(away, store, folder, observer)), origins=originals)
+
+    def _can_read(self, file: DataFile) -> bool:
+        address = Address.parse(file.url)
+        return address.scheme == "s3" and self._function.can_use(address.host, write=False)
+
+    def _check_version(self, observer: Observer) -> None:
+        deployed = self._function.setting("LAMBDAML_CODE_VERSION")
+        if not deployed or not self._can_copy or deployed == code_version():
+            return
+        if deployed.partition("+")[0] != __version__:
+            raise InputError(
+                f"The stack runs LambdaML {deployed}, and this is {code_version()}. Run `lambdaml deploy`."
+            )
+        observer.say("warning: The stack's code differs from this copy's. `lambdaml deploy` updates it.")
+
+
+def _copy(files: list[DataFile], store: S3Store, folder: str, observer: Observer) -> dict[DataFile, DataFile]:
+    total, done, lock = sum(file.size for file in files), 0, threading.Lock()
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        with lock:
+            done += amount
+            observer.status(f"uploading  {done / 1e6:,.1f} of {total / 1e6:,.1f} MB")
+
+    def copy(number: int) -> DataFile:
+        key = f"{folder}{number}/{posixpath.basename(files[number].url)}"
+        entry = store.copy_in(Address.parse(files[number].url), key, advance)
+        if entry.size != files[number].size:
+            raise InputError(f"{files[number].url} changed while it was being copied. Try again when it is complete.")
+        return DataFile(store.url_of(key), entry.size, entry.version)
+
+    with RequestPool(4) as pool:
+        return dict(zip(files, pool.each(copy, range(len(files))), strict=True))
+
+
+def _relocate(source: Source, copies: Mapping[DataFile, DataFile]) -> Source:
+    def moved(array: Npy) -> Npy:
+        return replace(array, file=copies.get(array.file, array.file))
+
+    arrays = [
+        replace(part, values=moved(part.values), labels=part.labels and moved(part.labels)) for part in source.arrays
+    ]
+    return replace(source, files=[copies.get(file, file) for file in source.files], arrays=arrays)

@@ -1,0 +1,58 @@
+"""Turning the events that a user sent to each rank into one job."""
+
+import hashlib
+
+import msgspec
+
+from lambdaml.data.files import Files
+from lambdaml.data.source import DataFile
+from lambdaml.errors import InputError, LambdaMLError
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.submit import Inputs, check_unchanged, describe_inputs, describe_test, reading_of, submit
+from lambdaml.stores import DurableStore, open_durable
+from lambdaml.sync.group import gather_bytes
+from lambdaml.sync.meeting import join
+from lambdaml.worker import prototype
+from lambdaml.worker.events import Request
+from lambdaml.worker.invocation import Invocation
+
+
+def find_job(store: DurableStore, request: Request, invocation: Invocation) -> Record:
+    """The job that the request belongs to, which the first rank to come creates."""
+    options, shard, workers = request.options, request.shard, request.workers
+    shards: list[tuple[str, list[DataFile]]] = []
+
+    def prepare(_folder: str) -> Inputs:
+        if shard is None:
+            return Inputs(*describe_inputs(files, options), workers)
+        train = prototype.describe_shards(files, shard.shared, shards, reading_of(options))
+        return Inputs(train, describe_test(files, options, train), workers)
+
+    with Files(invocation.meter) as files:
+        if options.name and shard is None:
+            record, is_new = submit(store, options.name, options, invocation.site, prepare)
+            if not is_new and record.latest().state != "running":
+                check_unchanged(record)
+            return record
+
+        # No id, or each rank knows only its own file: they meet under a hash of what they all say.
+        place = "event-" + hashlib.sha256(msgspec.json.encode([options, shard and shard.shared])).hexdigest()[:8]
+        own = msgspec.json.encode(shard and (shard.key, prototype.locate(files, shard, request.rank, workers)))
+        timeout = min(options.start_timeout, invocation.time_left() * 0.9)
+        with open_durable(store.url, invocation.meter) as meeting_place:
+            group, run = join(meeting_place, place, request.rank, workers, timeout, "auto")
+            name, problem = options.name or f"{place}-{run[:8]}", ""
+            with group:
+                if shard:
+                    shards += (
+                        msgspec.json.decode(s, type=tuple[str, list[DataFile]]) for s in gather_bytes(group, own)
+                    )
+                if request.rank == 0:
+                    try:
+                        submit(store, name, options, invocation.site, prepare)
+                    except LambdaMLError as error:
+                        problem = str(error)
+                problem = gather_bytes(group, problem.encode())[0].decode()
+    if problem:
+        raise InputError(problem)
+    return Record.open(store, name)
