@@ -1,20 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench
+.PHONY: demo test chaos lint format bench
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/dev
 	scripts/install-servers.sh
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
+
+chaos: .venv/dev
+	scripts/install-servers.sh
+	$(BIN)/pytest -n 2 --chaos tests/test_recovery.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/cfn-lint deploy/template.yaml
 
 format: .venv/dev
 	$(BIN)/ruff check --fix .
@@ -22,6 +27,7 @@ format: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.file_to_model
+	$(BIN)/python -m benchmarks.recovery
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

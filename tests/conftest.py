@@ -1,5 +1,7 @@
 import os
 import secrets
+import shutil
+from contextlib import ExitStack, closing
 
 # Before NumPy loads: many ranks run as threads of this process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -9,16 +11,25 @@ import boto3
 import hypothesis
 import pytest
 
-from tests.support import servers
+from lambdaml.aws.sources import code_version
+from tests.support import local_lambda, servers
+from tests.support.gang import cli
+from tests.support.jobs import Job
+from tests.support.template import Template
 
 hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("suite")
 
-CHANNELS = ["folder", "s3", "redis", "memcached"]
+CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--chaos", action="store_true", help="run every fault with every algorithm, and 200 schedules")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_real_aws():
+    os.environ["XDG_CACHE_HOME"] = str(servers.ROOT / ".tools/cache")
     for name in [name for name in os.environ if name.startswith(("AWS_", "LAMBDAML_"))]:
         del os.environ[name]
     # A service that no fixture has pointed elsewhere meets a closed loopback port.
@@ -69,6 +80,52 @@ def memcached_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def ministack(no_real_aws, tmp_path_factory):
+    with servers.ministack_server(tmp_path_factory.mktemp("ministack")) as server:
+        os.environ["AWS_ENDPOINT_URL_DYNAMODB"] = os.environ["AWS_ENDPOINT_URL_SECRETS_MANAGER"] = server.endpoint
+        yield server
+
+
+@pytest.fixture
+def table(ministack):
+    name = f"table-{secrets.token_hex(6)}"
+    boto3.client("dynamodb").create_table(
+        TableName=name,
+        BillingMode="PAY_PER_REQUEST",
+        AttributeDefinitions=[{"AttributeName": "key", "AttributeType": "S"}],
+        KeySchema=[{"AttributeName": "key", "KeyType": "HASH"}],
+    )
+    return name
+
+
+@pytest.fixture(scope="session")
+def task_folder(tmp_path_factory):
+    """The built zip, unpacked as Lambda would."""
+    folder = tmp_path_factory.mktemp("task")
+    included = ["examples/custom_handler.py", "tests/support/probe.py", "tests/support/injected/faults.py"]
+    words = [word for path in included for word in ("--include", servers.ROOT / path)]
+    cli("package", *local_lambda.THIS_RUNTIME, *words, "--out", folder / "code.zip")
+    shutil.unpack_archive(folder / "code.zip", folder / "code")
+    return folder / "code"
+
+
+@pytest.fixture
+def make_lambda(task_folder, make_bucket, tmp_path, monkeypatch):
+    """Starts a local Lambda with the template's functions and a new bucket."""
+    with ExitStack() as stack:
+
+        def make(parameters=None, **settings):
+            template = Template(
+                {"CodeKey": "code.zip", "CodeVersion": code_version()} | (parameters or {}), make_bucket()
+            )
+            service = stack.enter_context(local_lambda.LocalLambda(template, task_folder, tmp_path, **settings))
+            monkeypatch.setenv("AWS_ENDPOINT_URL_LAMBDA", service.endpoint)
+            return service
+
+        yield make
+
+
 @pytest.fixture
 def channel_url(request, tmp_path):
     """Makes an empty channel of a kind."""
@@ -78,6 +135,8 @@ def channel_url(request, tmp_path):
             return str(tmp_path / "channel")
         if kind == "s3":
             return f"s3://{request.getfixturevalue('bucket')}/channel"
+        if kind == "dynamodb":
+            return f"dynamodb://{request.getfixturevalue('table')}"
         return f"{kind}://127.0.0.1:{request.getfixturevalue(f'{kind}_server').port}"
 
     return make
@@ -86,3 +145,14 @@ def channel_url(request, tmp_path):
 @pytest.fixture(params=CHANNELS)
 def channel(request, channel_url):
     return channel_url(request.param)
+
+
+@pytest.fixture
+def algorithm():
+    return "grad-avg"
+
+
+@pytest.fixture
+def job(tmp_path, algorithm):
+    with closing(Job(tmp_path / "job", algorithm)) as made:
+        yield made

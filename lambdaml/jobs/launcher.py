@@ -55,6 +55,7 @@ class Starter:
     def see_through(self, seconds: float) -> None:
         """Poll until all ranks have claimed, the generation has a verdict, or the time is up."""
         deadline = time.monotonic() + seconds
+        self._due = min(self._due, deadline - 0.2 * seconds)  # sooner than planned is better than never
         self.poll()
         while self.unclaimed and time.monotonic() < deadline:
             time.sleep(0.25 if self._record.is_remote else 0.02)

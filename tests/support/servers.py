@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -29,7 +31,12 @@ def free_port():
 
 
 def find(program):
-    folders = [ROOT / ".tools/servers/bin", Path(sys.executable).parent, os.environ["PATH"]]
+    folders = [
+        ROOT / ".tools/servers/bin",
+        ROOT / ".tools/ministack/bin",
+        Path(sys.executable).parent,
+        os.environ["PATH"],
+    ]
     return shutil.which(program, path=os.pathsep.join(map(str, folders)))
 
 
@@ -49,8 +56,8 @@ def wait_until(condition, seconds=30, what="the condition"):
 
 
 class Server:
-    def __init__(self, command, port, *, environment=None, health=None, folder=None):
-        self.port = port
+    def __init__(self, command, port, *, environment=None, health=None, folder=None, host="127.0.0.1"):
+        self.host, self.port = host, port
         self.endpoint = f"http://127.0.0.1:{port}"
         self._command, self._health, self._folder = [str(word) for word in command], health, folder
         self._environment = os.environ | (environment or {})
@@ -65,7 +72,7 @@ class Server:
     def _answers(self):
         assert self._process.poll() is None, f"{self._command} exited"
         try:
-            socket.create_connection(("127.0.0.1", self.port), 1).close()
+            socket.create_connection((self.host, self.port), 1).close()
             if self._health:
                 urllib.request.urlopen(self.endpoint + self._health, timeout=2).close()
         except OSError:
@@ -73,6 +80,10 @@ class Server:
         return True
 
     def stop(self):
+        if self._process.poll() is None:
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
         self._process.kill()
         self._process.wait()
 
@@ -83,24 +94,42 @@ class Server:
         self.stop()
 
 
-def redis_server(*options, folder=None, tls=None):
-    port = free_port()
+def redis_server(*options, folder=None, tls=None, host="127.0.0.1", port=None):
+    port = port or free_port()
     ports = ["--port", port]
     if tls:
         ports = ["--port", 0, "--tls-port", port, "--tls-cert-file", tls, "--tls-key-file", tls]
         ports += ["--tls-auth-clients", "no"]
-    return Server([require("redis-server"), "--bind", "127.0.0.1", "--save", "", *ports, *options], port, folder=folder)
+    return Server(
+        [require("redis-server"), "--bind", host, "--save", "", *ports, *options], port, folder=folder, host=host
+    )
 
 
-def memcached_server(*options):
-    port = free_port()
+def memcached_server(*options, host="127.0.0.1", port=None):
+    port = port or free_port()
     user = ["-u", "root"] if os.geteuid() == 0 else []
-    return Server([require("memcached"), "-l", "127.0.0.1", "-p", port, "-U", 0, *user, *options], port)
+    return Server([require("memcached"), "-l", host, "-p", port, "-U", 0, *user, *options], port, host=host)
 
 
 def moto_server():
     port = free_port()
     return Server([require("moto_server"), "-H", "127.0.0.1", "-p", port], port, health="/moto-api/data.json")
+
+
+def ministack_server(folder):
+    port = free_port()
+    environment = {
+        "BIND_HOST": "127.0.0.1",
+        "GATEWAY_PORT": str(port),
+        "IOT_MTLS_ENABLED": "0",
+        "SFTP_ENABLED": "0",
+        "DOCKER_HOST": "unix:///nonexistent",
+        "TMPDIR": str(folder),
+        # Its functions inherit these, and must not be sent to another test's server.
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+    }
+    environment |= {name: environment["AWS_ENDPOINT_URL"] for name in os.environ if name.startswith("AWS_ENDPOINT_URL")}
+    return Server([require("ministack")], port, environment=environment, health="/_ministack/health", folder=folder)
 
 
 def s3_server(folder):

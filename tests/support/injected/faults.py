@@ -1,0 +1,107 @@
+"""Scripted faults inside a worker. The folder that FAULTS names holds the script, and a file for each firing.
+
+A fault fires at a point whose name matches ``at``: ``start``, ``step N`` before a call of the algorithm,
+``sent N`` in round N, ``writing KEY`` when half a value is on disk, ``wrote KEY``, and ``launching RANK``.
+"""
+
+import errno
+import json
+import os
+import re
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+_worker = {}
+
+
+def arm(rank, generation):
+    is_new = not _worker
+    folder = Path(os.environ["FAULTS"])
+    _worker.update(json.loads((folder / "script.json").read_text()), folder=folder, rank=rank, generation=generation)
+    reach("start")
+    if is_new:
+        _patch()
+
+
+def reach(point):
+    for number, fault in enumerate(_worker["faults"]):
+        applies = all(fault.get(key, _worker[key]) == _worker[key] for key in ("rank", "generation"))
+        if applies and re.fullmatch(fault["at"], point) and _take_turn(number, fault.get("times", 1)):
+            _ACTIONS[fault["do"]](fault)
+
+
+def _take_turn(number, times):
+    for turn in range(times):
+        try:
+            with open(_worker["folder"] / f"fired-{number}-{turn}", "x") as file:
+                file.write(str(os.getpid()))
+            return True
+        except FileExistsError:
+            continue
+    return False
+
+
+def _raise(error):
+    raise error
+
+
+def _kill_all(_):
+    pids = [int(path.name.rpartition("-")[2]) for path in _worker["folder"].glob(f"pid-{_worker['generation']}-*")]
+    for kind in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that none sees another die
+        for pid in set(pids) - {os.getpid()}:
+            os.kill(pid, kind)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _compute(fault):
+    until = time.monotonic() + fault["seconds"]
+    while time.monotonic() < until:
+        sum(range(1000))
+
+
+_ACTIONS = {
+    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
+    "kill all": _kill_all,
+    "freeze": lambda _: os.kill(os.getpid(), signal.SIGSTOP),
+    "compute": _compute,
+    "fill disk": lambda _: _raise(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+    "raise": lambda _: _raise(ZeroDivisionError("injected")),
+    "note": lambda _: None,
+}
+
+
+def _patch():
+    from lambdaml.jobs.processes import ProcessLauncher
+    from lambdaml.stores.folder import FolderStore
+    from lambdaml.sync.mailbox import Mailbox
+    from lambdaml.worker.trainer import Trainer
+
+    step, send, draft, launch = Trainer.step, Mailbox.send, FolderStore._draft, ProcessLauncher.launch
+
+    def slow_step(self):
+        (_worker["folder"] / f"pid-{_worker['generation']}-{os.getpid()}").touch()
+        reach(f"step {self.state.step}")
+        time.sleep(_worker["pace"])
+        step(self)
+
+    def watched_send(self, payloads, **settings):
+        send(self, payloads, **settings)
+        reach(f"sent {self.rounds}")
+
+    @contextmanager
+    def watched_draft(self, key, value):
+        with draft(self, key, value[: len(value) // 2]):
+            reach(f"writing {key}")
+        with draft(self, key, value) as path:
+            yield path
+        reach(f"wrote {key}")
+
+    def watched_launch(self, record, marker, ranks):
+        for rank in ranks:
+            reach(f"launching {rank}")
+            launch(self, record, marker, [rank])
+
+    Trainer.step, Mailbox.send = slow_step, watched_send
+    FolderStore._draft, ProcessLauncher.launch = watched_draft, watched_launch

@@ -1,0 +1,240 @@
+"""The zip, the template, and the stack's life on ministack."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import boto3
+import pytest
+
+from lambdaml import InputError
+from lambdaml.aws import package, wheels
+from lambdaml.aws.doctor import _reaches
+from lambdaml.aws.runtime import Runtime
+from lambdaml.aws.settings import Settings, to_parameters
+from tests.support import data, servers
+from tests.support.channels import keys_in
+from tests.support.gang import cli, cli_json
+from tests.support.local_lambda import THIS_RUNTIME
+from tests.support.template import Template
+
+pytestmark = pytest.mark.timeout(600)
+CUSTOM = "--include", servers.ROOT / "examples/custom_handler.py", "--handler", "custom_handler.handler"
+
+
+@pytest.fixture
+def aws(ministack, monkeypatch):
+    """Sends every service to ministack."""
+    for name in [name for name in os.environ if name.startswith("AWS_ENDPOINT_URL")]:
+        monkeypatch.setenv(name, ministack.endpoint)
+
+
+def test_the_zip_is_repeatable_and_holds_what_a_worker_needs(task_folder):
+    Path("mine/.env").parent.mkdir()
+    Path("mine/.env").write_text("SECRET=1")
+    Path("mine/work.py").write_text("def go(event, context): ...")
+    options = *THIS_RUNTIME, "--include", "mine", "--handler", "mine.work.go"
+    first = cli_json("package", *options, "--out", "a.zip")
+    os.utime("mine/work.py", (1e9, 1e9))
+    script = [servers.ROOT / "deploy/package.sh", *options]
+    assert "Gathering" not in subprocess.check_output(
+        script, env=os.environ | {"PYTHON": sys.executable}, stderr=subprocess.STDOUT, text=True
+    )
+    assert Path("a.zip").read_bytes() == Path("lambdaml.zip").read_bytes()
+    names = set(zipfile.ZipFile("a.zip").namelist())
+    assert {"handlers/worker.py", "lambdaml/sync/group.py", "mine/work.py", "boto3/__init__.py"} <= names
+    assert f"lambdaml/__pycache__/errors.{sys.implementation.cache_tag}.pyc" in names
+    assert not [name for name in names if name.startswith(("torch", "bin/", "mine/.env"))]
+    assert first["unpacked_bytes"] < 250e6
+
+
+def test_a_zip_for_another_python_and_processor_with_the_users_requirements():
+    Path("more.txt").write_text("six  # pure\ncolorama; sys_platform == 'win32'\nlambdaml-serverless\n")
+    Path("requirements.txt").write_text("-r more.txt\nidna; python_version == '3.13'\n")
+    cli("package", "--python", "3.13", "--arch", "arm64", "--requirements", "requirements.txt", "--out", "a.zip")
+    names = zipfile.ZipFile("a.zip").namelist()
+    assert {"six.py", "idna/core.py"} <= set(names)
+    assert not [name for name in names if "colorama" in name or "x86_64" in name]
+    assert [name for name in names if name.endswith("cpython-313-aarch64-linux-gnu.so")]
+
+
+def test_what_does_not_belong_in_a_zip_is_refused(task_folder, monkeypatch):
+    runtime = Runtime(THIS_RUNTIME[1], THIS_RUNTIME[3])
+    Path("torch.txt").write_text("torch>=2\n")
+    Path("numpy.py").write_text("")
+    for additions, complaint in [
+        ({"requirements": "torch.txt"}, "torch, which does not fit"),
+        ({"include": ["absent"]}, "no such file"),
+        ({"include": ["numpy.py"]}, "already has something named 'numpy'"),
+        ({"handler": "mine.go"}, "Add it with --include"),
+        ({"handler": "handlers.admm.go"}, "nothing named go"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            package.build(runtime, package.Additions(**additions), Path("a.zip").absolute(), print)
+    monkeypatch.setattr(package, "MOST_UNPACKED_BYTES", 10**6)
+    with pytest.raises(InputError, match=r"would unpack to \d+ MB.*scipy"):
+        package.build(runtime, package.Additions(), Path("a.zip").absolute(), print)
+    assert not Path("a.zip").exists()
+    assert "lambdaml-serverless" not in wheels.installed_versions(runtime)
+
+
+def test_the_template_has_a_like_function_for_each_handler_and_a_private_bucket():
+    parameters = {"CodeKey": "k", "CustomHandler": "mine.go", "SubnetIds": "a,b", "SecurityGroupIds": "c"}
+    template = Template(parameters, "bucket")
+    functions = template.resources("AWS::Lambda::Function")
+    handlers = {f"handlers.{path.stem}.handler" for path in (servers.ROOT / "handlers").glob("[a-z]*.py")}
+    assert {function["Handler"] for function in functions} == handlers | {"mine.go"}
+    own = ("FunctionName", "Handler", "LoggingConfig", "RecursiveLoop", "Environment")
+    shared = [{key: value for key, value in function.items() if key not in own} for function in functions]
+    assert shared == shared[:1] * len(functions)
+    assert shared[0]["VpcConfig"] == {"SubnetIds": ["a", "b"], "SecurityGroupIds": ["c"]}
+    retries = template.resources("AWS::Lambda::EventInvokeConfig")
+    assert [(r["MaximumRetryAttempts"], r["MaximumEventAgeInSeconds"]) for r in retries] == [(2, 3600)] * len(functions)
+    assert [group["RetentionInDays"] for group in template.resources("AWS::Logs::LogGroup")] == [14] * len(functions)
+    (bucket,) = template.resources("AWS::S3::Bucket")
+    assert all(bucket["PublicAccessBlockConfiguration"].values())
+    assert bucket["LifecycleConfiguration"]["Rules"][0]["Prefix"] == "messages/"
+
+
+def test_options_keep_their_values_and_buckets_add_up():
+    def deployed(old, **settings):
+        return to_parameters(Settings(**settings), old, "arn:aws:iam::123:user/u", "us-east-1")
+
+    first = deployed({}, memory=512, data_buckets=["one"], channel_buckets=["f--use1-az4--x-s3"])
+    second = deployed(first, data_buckets=["s3://two/"])
+    assert second == first | {"DataBucketArns": "arn:aws:s3:::one,arn:aws:s3:::two"}
+    assert first["ExpressBucketArns"] == "arn:aws:s3express:us-east-1:123:bucket/f--use1-az4--x-s3"
+    assert deployed(second, data_buckets=[""])["DataBucketArns"] == ""
+    for settings in ({"channel": "redis://:hunter2@host"}, {"channel_secret": "hunter2"}, {"subnets": ["a"]}):
+        with pytest.raises(InputError) as caught:
+            deployed({}, **settings)
+        assert "hunter2" not in str(caught.value)
+
+
+def function_names():
+    return [function["FunctionName"] for function in boto3.client("lambda").list_functions()["Functions"]]
+
+
+def test_deploy_train_deploy_again_and_destroy(aws):
+    s3, cloudformation = boto3.client("s3"), boto3.client("cloudformation")
+    assert cli_json("doctor", status=1)[-1]["remedy"] == "Run `lambdaml deploy`."
+    assert "add     WorkerFunction" in cli("deploy", *THIS_RUNTIME, "--dry-run").stderr
+    assert cli_json("destroy")["removed"] is False
+
+    outputs = cli_json("deploy", *THIS_RUNTIME, *CUSTOM)["outputs"]
+    assert outputs["CustomFunction"] == "lambdaml-custom"
+    X, y = data.classification()
+    result = cli_json(
+        "train", data.write_libsvm("data", X, y), "--on", "lambda", "--workers", 2, "--channel", outputs["TableChannel"]
+    )
+    assert result["objective"] == pytest.approx(data.optimum("logistic", X, y))
+    findings = {finding["check"]: finding["state"] for finding in cli_json("doctor")}
+    assert findings.pop("recursion") == "warning"  # ministack drops that property of the template
+    assert set(findings.values()) == {"ok"}
+
+    events = cloudformation.describe_stack_events(StackName="lambdaml")["StackEvents"]
+    script = [servers.ROOT / "deploy/deploy.sh", *CUSTOM, "--json"]
+    assert json.loads(subprocess.check_output(script, env=os.environ | {"PYTHON": sys.executable}))["changes"] == []
+    assert cloudformation.describe_stack_events(StackName="lambdaml")["StackEvents"] == events
+    assert "Add it with --include" in cli("deploy", status=2).stderr
+
+    changes = cli_json("deploy", "--memory", 512, "--handler", "")["changes"]
+    assert {"action": "modify", "resource": "WorkerFunction", "type": "AWS::Lambda::Function"} in changes
+    assert "lambdaml-custom" not in function_names()
+    assert boto3.client("lambda").get_function_configuration(FunctionName="lambdaml-worker")["MemorySize"] == 512
+    assert len(keys_in(outputs["Store"] + "/code/")) == 1
+
+    assert "Nothing was removed" in cli("destroy", stdin=subprocess.DEVNULL, status=2).stderr
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"y\n")
+    assert "Delete them too?" in cli("destroy", stdin=terminal).stderr
+    os.close(keyboard)
+    os.close(terminal)
+    assert outputs["Bucket"] not in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
+    assert not [name for name in function_names() if name.startswith("lambdaml-")]
+
+
+def test_an_upload_starts_training_and_destroy_spares_what_is_not_ours(aws):
+    s3 = boto3.client("s3")
+    s3.create_bucket(Bucket="inbox")
+    queue = boto3.client("sqs").create_queue(QueueName="theirs")["QueueUrl"]
+    queue_arn = boto3.client("sqs").get_queue_attributes(QueueUrl=queue, AttributeNames=["QueueArn"])["Attributes"][
+        "QueueArn"
+    ]
+    theirs = [{"Id": "theirs", "QueueArn": queue_arn, "Events": ["s3:ObjectRemoved:*"]}]
+    s3.put_bucket_notification_configuration(Bucket="inbox", NotificationConfiguration={"QueueConfigurations": theirs})
+    outputs = cli_json("deploy", "--name", "watcher", *THIS_RUNTIME, "--watch", "inbox/in/")["outputs"]
+    assert cli_json("deploy", "--name", "watcher")["changes"] == []
+    for rank in range(2):
+        s3.upload_file(str(data.write_libsvm("data", *data.classification())), "inbox", f"in/{rank}_2")
+    (job,) = servers.wait_until(
+        lambda: [j for j in cli_json("jobs", "--stack", "watcher") if j["state"] != "running"], 90
+    )
+    assert (job["state"], job["workers"]) == ("succeeded", 2)
+
+    s3.put_object(Bucket=outputs["Bucket"], Key="jobs/mine/notes.txt", Body=b"")
+    kept = cli_json("destroy", "--name", "watcher", "--keep-models")["kept"]
+    assert sorted(kept) == sorted([job["model"], f"{outputs['Store']}/jobs/mine/notes.txt"])
+    assert len(keys_in(outputs["Store"])) == len(keys_in("s3://inbox")) == 2
+    left = s3.get_bucket_notification_configuration(Bucket="inbox")
+    assert (left["QueueConfigurations"], left.get("LambdaFunctionConfigurations", [])) == (theirs, [])
+
+
+def test_the_template_works_by_hand_and_a_strangers_stack_is_left_alone(aws, task_folder):
+    s3, cloudformation = boto3.client("s3"), boto3.client("cloudformation")
+    s3.create_bucket(Bucket="my-code")
+    s3.upload_file(str(task_folder.parent / "code.zip"), "my-code", "code.zip")
+    parameters = {"CodeBucket": "my-code", "CodeKey": "code.zip", "Python": THIS_RUNTIME[1]}
+    cloudformation.create_stack(
+        StackName="by-hand",
+        TemplateBody=(servers.ROOT / "deploy/template.yaml").read_text(),
+        Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
+        Capabilities=["CAPABILITY_IAM"],
+    )
+    cloudformation.get_waiter("stack_create_complete").wait(StackName="by-hand", WaiterConfig={"Delay": 1})
+    path = data.write_libsvm("data", *data.classification())
+    assert cli_json("train", path, "--on", "lambda", "--stack", "by-hand")["state"] == "succeeded"
+    cli("destroy", "--name", "by-hand", "--yes")
+    assert keys_in("s3://my-code") == ["code.zip"]
+
+    cloudformation.create_stack(StackName="stranger", TemplateBody='{"Resources": {"B": {"Type": "AWS::S3::Bucket"}}}')
+    assert "is not LambdaML's" in cli("destroy", "--name", "stranger", "--yes", status=2).stderr
+
+
+def test_an_image_in_a_vpc_and_the_doctors_view_of_its_routes(aws):
+    ec2 = boto3.client("ec2")
+    vpc = ec2.create_vpc(CidrBlock="10.9.0.0/16")["Vpc"]["VpcId"]
+    subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.9.0.0/24")["Subnet"]["SubnetId"]
+    group = ec2.create_security_group(GroupName="g", Description="g", VpcId=vpc)["GroupId"]
+    image = "000000000000.dkr.ecr.us-east-1.amazonaws.com/lambdaml:1"
+    cli("deploy", "--name", "boxed", "--image-uri", image, "--subnet", subnet, "--security-group", group)
+    functions = boto3.client("lambda")
+    assert functions.get_function(FunctionName="boxed-admm")["Code"]["ImageUri"] == image
+    # ministack drops the template's VpcConfig.
+    functions.update_function_configuration(
+        FunctionName="boxed-worker", VpcConfig={"SubnetIds": [subnet], "SecurityGroupIds": [group]}
+    )
+    routes = cli_json("doctor", "--name", "boxed", status=1)[-1]
+    assert routes["detail"] == f"{subnet} has no route to s3, lambda."
+    assert "NAT gateway" in routes["remedy"]
+    cli("destroy", "--name", "boxed")
+
+
+@pytest.mark.parametrize(
+    ("route", "endpoint", "reaches"),
+    [
+        ({"NatGatewayId": "nat"}, {}, True),
+        ({"GatewayId": "igw"}, {}, False),
+        ({}, {"RouteTableIds": ["main"]}, True),
+        ({}, {"RouteTableIds": ["other"]}, False),
+        ({}, {"PrivateDnsEnabled": True}, True),
+    ],
+)
+def test_which_routes_reach_a_service(route, endpoint, reaches):
+    routes = [{"DestinationCidrBlock": "0.0.0.0/0"} | route]
+    tables = [{"RouteTableId": "main", "Associations": [{"Main": True}], "Routes": routes}]
+    assert _reaches("subnet", "s3", tables, [{"ServiceName": "com.amazonaws.us-east-1.s3"} | endpoint]) == reaches
