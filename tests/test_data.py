@@ -199,6 +199,7 @@ def test_1001_files_under_an_s3_prefix_and_a_glob(s3, bucket):
         "no   1.5  2\nyes  3   -4\n",
         "1.5, 2, no\n3, -4e0, yes\n",
         ",a,b,class\n0,1.5,2,no\n1,3,-4,yes\n",
+        "a,b,kind,\n1.5,2,no,\n3,-4,yes,\n",
         "0,1,2\n1.5,2,no\n3,-4,yes\n",
     ],
 )

@@ -74,7 +74,10 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
             raise InputError(f"--label and --drop choose columns of a table, but {source.name} is LIBSVM.")
         return source
     delimiter = "\t" if reading.format == "tsv" else sniff.find_delimiter(filled[0].url, lines)
-    sample, decimal_comma = sniff.sample_table(filled[0].url, lines + sniff.later_lines(files, filled), delimiter)
+    lines += sniff.later_lines(files, filled)
+    if trailing := sniff.has_trailing_delimiter(lines, delimiter):
+        lines = [line.removesuffix(delimiter) for line in lines]
+    sample, decimal_comma = sniff.sample_table(filled[0].url, lines, delimiter)
     if not sample.rows and len(filled) == 1:
         raise InputError(f"{source.name} has a header and no rows. Name a file with rows in it.")
     layout, notes = reading.lay_out(sample, reading.labels)
@@ -83,6 +86,7 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
         format="csv",
         delimiter=delimiter,
         decimal_comma=decimal_comma,
+        trailing_delimiter=trailing,
         columns=layout,
         width=len(layout.features),
         notes=notes,

@@ -101,6 +101,10 @@ def find_delimiter(name: str, lines: list[str]) -> str:
     raise InputError(f"Cannot tell the format of {name}. It should be LIBSVM, CSV, TSV or .npy; --format says which.")
 
 
+def has_trailing_delimiter(lines: list[str], delimiter: str) -> bool:
+    return delimiter != " " and all(line.endswith(delimiter) for line in lines)
+
+
 def sample_table(name: str, lines: list[str], delimiter: str) -> tuple[Sample, bool]:
     """A sample of the table, and whether its numbers have decimal commas."""
     first, *rest = _split_all(lines, delimiter) or [[""]]

@@ -57,6 +57,7 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     newline: str = "\n"
     delimiter: str = ","
     decimal_comma: bool = False
+    trailing_delimiter: bool = False
     columns: Columns | None = None
     arrays: list[ArrayPart] = []
     width: int | None = None  # the number of features, where something other than the rows fixes it

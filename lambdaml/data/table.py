@@ -20,6 +20,7 @@ class TableParser:
         self._features = np.array(source.columns.features)
         self._delimiter = source.delimiter
         self._decimal_comma = source.decimal_comma
+        self._trailing_delimiter = source.trailing_delimiter
         self._kind = labels
         self._label = None if labels == "none" else source.columns.label
 
@@ -28,6 +29,8 @@ class TableParser:
         raw = bytes(lines)
         if b"\r" in raw:
             raw = raw.replace(b"\r\n", b"\n")
+        if self._trailing_delimiter:
+            raw = raw.replace(f"{self._delimiter}\n".encode(), b"\n")
         first, _, rest = raw.partition(b"\n")
         skipped = self._columns.header is not None and self._split(first, 0) == self._columns.header
         if block := self._parse_tidy(rest if skipped else raw):
