@@ -28,7 +28,7 @@ def timed(*words: object) -> tuple[float, str]:
     """The seconds that a whole Python process takes, and what it prints."""
     started = time.perf_counter()
     done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, check=False)
-    if done.returncode:
+    if done.returncode not in (0, 3):  # 3: it reached --max-time
         raise SystemExit(done.stderr)
     return time.perf_counter() - started, done.stdout
 

@@ -7,6 +7,7 @@ Parameters:
   CodeBucket: {Type: String, Default: "", Description: "The zip's bucket; empty for the stack's own."}
   CodeKey: {Type: String, Default: none, Description: "The zip's key."}
   CodeVersion: {Type: String, Default: "", Description: "The version of LambdaML in the zip, which clients check."}
+  CodeAdditions: {Type: String, Default: "", Description: "Which of deploy's options added to the zip."}
   ImageUri: {Type: String, Default: "", Description: "An image in ECR, to run in place of a zip."}
   Python: {Type: String, Default: "3.13", AllowedValues: ["3.11", "3.12", "3.13"]}
   Architecture: {Type: String, Default: x86_64, AllowedValues: [x86_64, arm64]}
@@ -365,4 +366,5 @@ Outputs:
   WorkerFunction: {Condition: HasCode, Value: !Ref WorkerFunction}
   LaunchFunction: {Condition: HasCode, Value: !Ref LaunchFunction}
   CustomFunction: {Condition: HasCustom, Value: !Ref CustomFunction}
+  Code: {Condition: HasCode, Value: !Join [" ", [!If [IsImage, !Ref ImageUri, !Ref CodeKey], !Ref CodeAdditions]]}
   WatchFunction: {Condition: Watches, Value: !GetAtt GradAvgFunction.Arn}

@@ -122,3 +122,11 @@ assert handler({{"data": "{svm_file}", "store": "s", "rank": 0, "workers": 1}}, 
 assert not {{"scipy", "torch", "boto3", "redis"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"PYTHONPATH": str(servers.ROOT)})
+
+
+def test_predict_never_guesses_where_dropped_columns_are():
+    Path("train.csv").write_text("1,7,5,0,x\n2,7,0,5,z\n3,7,4,1,x\n4,7,1,4,z\n")
+    Path("new.csv").write_text("9,7,9,0\n9,7,0,9\n")
+    assert cli("predict", lambdaml.train("train.csv", label=4, drop=[0, 1]).model, "new.csv").stdout == "x\nz\n"
+    ambiguous = cli("predict", lambdaml.train("train.csv", label=4, drop=0).model, "new.csv", status=2)
+    assert "cannot be told by position" in ambiguous.stderr

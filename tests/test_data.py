@@ -251,6 +251,8 @@ def test_the_first_bad_row_is_named_by_its_line_in_the_file(form, row, complaint
         ("1 1:1\n1.0 1:2\n", "Every row .* has the label '1'"),
         ("".join(f"{n}.5 1:1\n" for n in range(30)), "--model linear"),
         ("0,5.5,1\n1,6.5,0\n0,7.5,0\n", "could be column 0 or column 2"),
+        ("churn,2021,2022\n" + "0,1.5,2.5\n1,3.5,4.5\n" * 9, "line 1: 'churn' stands above labels"),
+        ("a\ty\n950\t0\n1,000\t1\n", "may separate thousands or decimals"),
         ("A title\na,b,y\n1,2,0\n3,4,1\n", "Remove any title"),
         ("a,y\n1,0\n".encode("utf-16"), "UTF-16"),
         (b"\x1f\x8b\x08", "gzip"),

@@ -140,9 +140,9 @@ def test_deploy_train_deploy_again_and_destroy(aws):
     script = [servers.ROOT / "deploy/deploy.sh", *CUSTOM, "--json"]
     assert json.loads(subprocess.check_output(script, env=os.environ | {"PYTHON": sys.executable}))["changes"] == []
     assert cloudformation.describe_stack_events(StackName="lambdaml")["StackEvents"] == events
-    assert "Add it with --include" in cli("deploy", status=2).stderr
+    assert "was built with --include" in cli("deploy", status=2).stderr
 
-    changes = cli_json("deploy", "--memory", 512, "--handler", "")["changes"]
+    changes = cli_json("deploy", "--memory", 512, "--handler", "", "--include", "")["changes"]
     assert {"action": "modify", "resource": "WorkerFunction", "type": "AWS::Lambda::Function"} in changes
     assert "lambdaml-custom" not in function_names()
     assert boto3.client("lambda").get_function_configuration(FunctionName="lambdaml-worker")["MemorySize"] == 512
@@ -211,7 +211,8 @@ def test_an_image_in_a_vpc_and_the_doctors_view_of_its_routes(aws):
     subnet = ec2.create_subnet(VpcId=vpc, CidrBlock="10.9.0.0/24")["Subnet"]["SubnetId"]
     group = ec2.create_security_group(GroupName="g", Description="g", VpcId=vpc)["GroupId"]
     image = "000000000000.dkr.ecr.us-east-1.amazonaws.com/lambdaml:1"
-    cli("deploy", "--name", "boxed", "--image-uri", image, "--subnet", subnet, "--security-group", group)
+    network = "--subnet", subnet, "--security-group", group
+    outputs = cli_json("deploy", "--name", "boxed", "--image-uri", image, *network)["outputs"]
     functions = boto3.client("lambda")
     assert functions.get_function(FunctionName="boxed-admm")["Code"]["ImageUri"] == image
     # ministack drops the template's VpcConfig.
@@ -221,7 +222,8 @@ def test_an_image_in_a_vpc_and_the_doctors_view_of_its_routes(aws):
     routes = cli_json("doctor", "--name", "boxed", status=1)[-1]
     assert routes["detail"] == f"{subnet} has no route to s3, lambda."
     assert "NAT gateway" in routes["remedy"]
-    cli("destroy", "--name", "boxed")
+    boto3.client("s3").delete_bucket(Bucket=outputs["Bucket"])
+    assert cli_json("destroy", "--name", "boxed")["removed"]
 
 
 @pytest.mark.parametrize(

@@ -174,3 +174,15 @@ def test_more_features_than_stated_fail_the_job(world):
     assert (result["state"], result["model"]) == ("failed", None)
     assert "'num_features' is 5" in result["reason"]
     assert not Path(".lambdaml").exists()
+
+
+def test_runs_on_different_folders_at_the_same_time_do_not_mix(world, s3):
+    tag, (bucket, *_) = world
+    for rank in range(2):
+        s3.upload_file(str(data.write_libsvm("shard", X[:100], Y[:100])), bucket, f"other/{rank}_2")
+
+    def call(number):
+        event = example("s3", tag, number % 2) | {"file": f"{('higgs', 'other')[number // 2]}/{number % 2}_2"}
+        return grad_avg.handler(event | {"valid_ratio": 0}, None)["rows"]
+
+    assert in_threads(4, call) == [1000, 1000, 200, 200]

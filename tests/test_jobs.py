@@ -175,3 +175,12 @@ def test_stop_resume_and_logs_on_lambda(make_lambda):
     result = cli_json("resume", name, "--on", "lambda", "--epochs", epochs + 3)
     assert result["objective"] == cli_json("train", path, *options, "--epochs", epochs + 3)["objective"]
     assert "Going on from checkpoint" in cli("logs", name, "--store", service.store).stdout
+
+
+def test_clean_keeps_the_last_model_of_a_job_that_was_resumed_and_then_lost(job):
+    model = job.run()["model"]
+    job.script.set({"do": "kill all", "at": "step 38", "rank": 0}, pace=0.1)
+    job.do("resume", "--detach", epochs=9)
+    job.wait_for("lost")
+    assert job.do("clean")["kept"] == [model]
+    assert len(keys_in(str(job.store))) == 1

@@ -296,3 +296,27 @@ def test_the_role_allows_every_call_of_the_workers_and_no_other(
     assert [call for call in used if covering("Deny", *call) or not covering("Allow", *call)] == []
     unused = grants["Allow"].difference(*(covering("Allow", *call) for call in used))
     assert [grant for grant in unused if not grant[1].startswith("logs:")] == []
+
+
+def test_sparse_data_trains_from_the_zip(make_lambda):
+    import scipy.sparse
+
+    make_lambda()
+    X = scipy.sparse.random_array((1000, 10_000), density=1e-3, format="csr", rng=0)
+    remote, local = (lambdaml.train((X, np.arange(1000) % 2), workers=1, on=on) for on in ("lambda", "local"))
+    assert remote.objective == pytest.approx(local.objective, rel=1e-7)
+
+
+def test_a_second_launch_event_starts_the_ranks_that_the_first_did_not(make_lambda, svm_file, s3):
+    service = make_lambda()
+    s3.upload_file(str(svm_file), service.template.bucket, "data")
+    event = {"data": f"{service.store}/data", "name": "job", "workers": 2}
+    lost = lambda_error(500, "ServiceException")
+    service.intercept = lambda request: "worker/invocations" in request.path and lost
+    assert invoke("launch", event)["state"] == "running"
+    service.intercept = lambda request: None
+    invoke("launch", event)
+    service.drain()
+    assert cli_json("status", "job", "--on", "lambda")["state"] == "succeeded"
+    secret = event | {"rank": 0, "channel": "redis://hunter2@127.0.0.1:1"}
+    assert "password never travels" in invoke("worker", secret)["errorMessage"]

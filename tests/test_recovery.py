@@ -396,3 +396,18 @@ def test_without_self_invoke_the_watching_command_launches_each_generation(job, 
     job.script.set(pace=0.1)
     assert remote.check_same(remote.train(lifetime=3).job)["generations"] > 1
     assert {call.hops for call in service.calls} == {1}
+
+
+@pytest.mark.one_algorithm
+def test_a_kill_while_saving_does_not_train_past_the_target_loss(job):
+    job.settings["target_loss"] = 1.15 * job.undisturbed()[1].objective
+    job.script.set(kill(r"writing .*/model-1\.safetensors", 0))
+    result = job.run()
+    job.check_same(result)
+    assert result["reason"] == "It reached --target-loss."
+
+
+@pytest.mark.one_algorithm
+def test_a_worker_that_always_dies_while_saving_fails_the_job(job):
+    job.script.set(kill(r"writing .*/model-.*", 0, times=100))
+    assert job.run(status=1)["generations"] == len(job.script.firings()) == 5

@@ -310,3 +310,11 @@ def test_a_folder_never_shows_half_a_value(tmp_path):
         return seen
 
     assert in_threads(4, churn) == [{100_000}] * 4
+
+
+def test_no_form_of_password_stays_in_an_address():
+    for url in ("redis://secret@host", "redis://:secret@host", "redis://host?password=secret"):
+        assert (str(Address.parse(url)), Address.parse(url).password) == ("redis://host", "secret")
+    assert Address.parse(str(Address.parse("redis://user:secret@host"))) == Address("redis", "host", user="user")
+    with pytest.raises(InputError, match="needs a scheme"):
+        Address.parse(":secret@host:6379")

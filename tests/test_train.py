@@ -171,3 +171,21 @@ def test_predict_checks_its_input():
     ]:
         with pytest.raises(InputError, match=complaint):
             call(X)
+
+
+def test_data_frames_are_matched_by_name():
+    import pandas as pd
+
+    X, y = data.classification()
+    frame = pd.DataFrame(X, columns=list("abcdefgh"))
+    result = lambdaml.train((frame, pd.Series(y)), test=(frame.iloc[:, ::-1], y))
+    model = lambdaml.load(result.model)
+    assert result.metrics["test"] == pytest.approx(result.metrics["train"])
+    np.testing.assert_array_equal(model.predict(frame.iloc[:, ::-1].assign(note="text")), model.predict(X))
+    with pytest.raises(InputError, match="lacks the model's columns a"):
+        model.predict(frame.rename(columns={"a": "z"}))
+
+
+def test_a_regression_that_diverges_without_overflowing_gets_a_warning():
+    result = lambdaml.train(data.regression(), model="linear", algorithm="grad-avg", lr=3)
+    assert "diverged. Lower --lr" in result.warnings[0]

@@ -52,10 +52,19 @@ class Deployment:
     def _package(self, parameters: dict[str, str], additions: Additions, path: Path) -> Package | None:
         """Build the zip, unless there is an image, and name it in the parameters."""
         if parameters.get("ImageUri"):
-            if additions.include or additions.requirements:
+            if any(additions.include) or additions.requirements:
                 raise InputError("--include and --requirements build a zip. With --image-uri, put them in the image.")
             parameters |= {"CodeKey": _NO_CODE, "CodeVersion": ""}
             return None
+        given = {"--include": additions.include, "--requirements": additions.requirements}
+        if forgotten := [flag for flag in parameters.get("CodeAdditions", "").split() if given[flag] in (None, [])]:
+            raise InputError(
+                f"The deployed zip was built with {' and '.join(forgotten)}. Give that again, or drop it with "
+                f"{forgotten[0]} ''."
+            )
+        additions = replace(additions, include=[path for path in additions.include if path])
+        given["--include"] = additions.include
+        parameters["CodeAdditions"] = " ".join(flag for flag, value in given.items() if value)
         default = Runtime()
         runtime = Runtime(
             parameters.get("Python", default.python), parameters.get("Architecture", default.architecture)

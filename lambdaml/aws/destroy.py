@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from botocore.exceptions import ClientError
+
 from lambdaml.aws.deploy import CODE_FOLDER
 from lambdaml.aws.notifications import set_notification
 from lambdaml.aws.stack import Stack
 from lambdaml.errors import InputError
-from lambdaml.jobs.record import JOBS, Record, is_in_a_run
+from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model
 from lambdaml.jobs.result import result_of
 from lambdaml.stores import DurableStore, aws, open_durable
 from lambdaml.sync.names import MESSAGES
@@ -26,7 +28,7 @@ def destroy(name: str, may_delete_models: Callable[[list[str]], bool], say: Call
             say(f"There is no stack {name} in {stack.region}.")
             return {"stack": name, "removed": False, "kept": []}
         bucket, kept = stack.outputs.get("Bucket"), []
-        if bucket:
+        if bucket and _exists(bucket):
             kept = _empty(bucket, may_delete_models)
         if watched := stack.parameters.get("WatchBucket"):
             set_notification(watched, name, None)
@@ -34,8 +36,8 @@ def destroy(name: str, may_delete_models: Callable[[list[str]], bool], say: Call
         stack.delete()
         if kept:
             say(f"The bucket {bucket} stays, for {len(kept):,} objects such as {kept[0]}.")
-        elif bucket:
-            _delete_bucket(bucket)
+        elif bucket and _exists(bucket):
+            aws.client("s3", attempts=5).delete_bucket(Bucket=bucket)
     return {"stack": name, "removed": True, "kept": kept}
 
 
@@ -44,7 +46,7 @@ def _empty(bucket: str, may_delete_models: Callable[[list[str]], bool]) -> list[
         keys = [entry.key for entry in store.entries("")]
         _refuse_while_running(store, keys)
         ours = {key for key in keys if is_in_a_run(key) or _SPEC.fullmatch(key) or _OTHERS_OF_OURS.fullmatch(key)}
-        models = [key for key in keys if is_in_a_run(key) and key.split("/")[3].startswith("model-")]
+        models = [key for key in keys if is_model(key)]
         if models and not may_delete_models([store.url_of(key) for key in models]):
             ours -= set(models)
         store.delete(sorted(ours))
@@ -58,10 +60,11 @@ def _refuse_while_running(store: DurableStore, keys: list[str]) -> None:
             raise InputError(f"Job {name!r} is running. Stop it first: lambdaml stop {name} --store {store.url}")
 
 
-def _delete_bucket(bucket: str) -> None:
-    client = aws.client("s3", attempts=5)
+def _exists(bucket: str) -> bool:
     try:
-        client.delete_bucket(Bucket=bucket)
-    except client.exceptions.ClientError as error:
-        if aws.error_code(error) != "NoSuchBucket":
+        aws.client("s3", attempts=5).head_bucket(Bucket=bucket)
+    except ClientError as error:
+        if aws.error_code(error) not in ("404", "NoSuchBucket"):
             raise
+        return False
+    return True

@@ -21,9 +21,12 @@ from lambdaml.errors import InputError
 
 MOST_UNPACKED_BYTES = 250 * 10**6
 
-_LAYOUT = 1  # part of the cache's key
+_LAYOUT = 2  # part of the cache's key
 # Scripts and installation records name this machine's paths; tests and stubs only take room.
-_LEFT_OUT = re.compile(r"bin/|(numpy|scipy)/(.*/)?tests/|.*\.pyi$|.*\.dist-info/(RECORD|REQUESTED|direct_url\.json)$")
+# NumPy 2.2 imports one file from among its tests.
+_LEFT_OUT = re.compile(
+    r"bin/|(numpy|scipy)/(.*/)?tests/(?!_natype)|.*\.pyi$|.*\.dist-info/(RECORD|REQUESTED|direct_url\.json)$"
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def _build(runtime: Runtime, additions: Additions, out: Path, say: Callable[[str
 def _find_included(paths: Sequence[str], out: Path) -> dict[str, Path]:
     """Each path lands at the zip's top, under its own name. Hidden files, which may hold secrets, stay out."""
     found: dict[str, Path] = {}
-    for given in paths:
+    for given in filter(None, paths):
         root = Path(os.path.abspath(os.path.expanduser(given)))
         if not root.exists():
             raise InputError(f"--include {given}: there is no such file or folder. Check the path.")

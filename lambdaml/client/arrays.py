@@ -1,5 +1,6 @@
 """Arrays from Python as a job's data: they go to the store as .npy files, which workers read like any other."""
 
+import dataclasses
 import hashlib
 import io
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from lambdaml.data.columns import order_by_name
 from lambdaml.data.describe import Reading, describe_found
 from lambdaml.data.files import Files
 from lambdaml.data.npy import check_part, read_header
-from lambdaml.data.source import ArrayPart, Source
+from lambdaml.data.source import ArrayPart, Schema, Source
 from lambdaml.errors import InputError
 from lambdaml.stores import DurableStore
 
@@ -45,6 +47,10 @@ class Arrays:
 
     def save(self, store: DurableStore, folder: str, files: Files, reading: Reading) -> Source:
         saved = {}
+        if self._names and reading.schema and reading.schema.feature_names:
+            order = order_by_name(self._names, reading.schema.feature_names)
+            self._arrays["values"] = self._arrays["values"][:, order]
+            reading = dataclasses.replace(reading, schema=Schema(features=len(order)))
         for name, array in self._arrays.items():
             buffer = io.BytesIO()
             np.save(buffer, np.ascontiguousarray(array), allow_pickle=False)

@@ -20,7 +20,7 @@ from lambdaml.jobs.documents import Site
 from lambdaml.jobs.options import Options
 from lambdaml.stores import Address, DurableStore
 from lambdaml.stores.base import MIB
-from lambdaml.stores.passwords import SECRET_VARIABLE
+from lambdaml.stores.passwords import NOT_IN_EVENTS, SECRET_VARIABLE
 from lambdaml.stores.pool import RequestPool
 from lambdaml.stores.s3 import S3Store
 
@@ -51,10 +51,7 @@ class LambdaTarget(Target):
                         f"Run `lambdaml deploy --channel-bucket {bucket}`."
                     )
         if password and not function.setting(SECRET_VARIABLE):
-            raise InputError(
-                "A password never travels in an event. Put it in Secrets Manager, run `lambdaml deploy "
-                "--channel-secret ARN`, and leave it out of the URL."
-            )
+            raise InputError(NOT_IN_EVENTS)
         if options.lifetime and options.lifetime > function.timeout:
             raise InputError(
                 f"--lifetime is beyond the function's {function.timeout} s. "

@@ -4,7 +4,8 @@ from typing import Any
 
 from lambdaml.errors import InputError
 from lambdaml.jobs import verdict
-from lambdaml.jobs.record import JOBS, Record, is_in_a_run, spec_key
+from lambdaml.jobs.documents import Marker
+from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model, spec_key
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.stores import DurableStore
 from lambdaml.sync.names import check_job_name
@@ -38,25 +39,30 @@ def read_logs(record: Record, rank: int | None) -> list[dict[str, Any]]:
     return sorted(logs, key=lambda log: log["generation"])
 
 
+def _history_once_ended(record: Record) -> list[Marker]:
+    marker = record.latest()
+    if marker.state == "running" and result_of(record, marker).state == "lost":
+        marker = verdict.end(record, marker, "stopped", "It was lost, and then cleaned.")
+    if marker.state == "running":
+        raise InputError(f"Job {record.name!r} is running. Stop it first: lambdaml stop {record.name}")
+    return list(filter(None, map(record.marker, range(1, marker.generation + 1))))
+
+
 def clean(store: DurableStore, name: str, *, everything: bool) -> tuple[int, list[str]]:
     """Remove a job, and free its name. Returns the number of files removed, and the models that were kept."""
     check_job_name(name)
-    record = Record.find(store, name)
+    record, latest_model = Record.find(store, name), None
+    if record:
+        markers = _history_once_ended(record)
+        for channel in {record.channel(marker) for marker in markers}:
+            verdict.remove_messages(record, channel, before=len(markers) + 1)
+        # The last verdict names none if the job was resumed and then failed.
+        latest_model = next((record.folder + m.report.model for m in reversed(markers) if m.report.model), None)
     keys = [entry.key for entry in store.entries(f"{JOBS}/{name}/") if is_in_a_run(entry.key)]
     if record is None and not keys:
         Record.open(store, name)
     # Models of earlier jobs of this name were kept on purpose.
-    kept = {key for key in keys if key.split("/")[3].startswith("model-") and not (record and record.folder in key)}
-    if record:
-        marker = record.latest()
-        if marker.state == "running":
-            if result_of(record, marker).state != "lost":
-                raise InputError(f"Job {name!r} is running. Stop it first: lambdaml stop {name}")
-            marker = verdict.end(record, marker, "stopped", "It was lost, and then cleaned.")
-        earlier = filter(None, map(record.marker, range(1, marker.generation + 1)))
-        for channel in {record.channel(each) for each in earlier}:
-            verdict.remove_messages(record, channel, before=marker.generation + 1)
-        kept |= {f"{record.folder}{marker.report.model}"} & set(keys)
+    kept = {key for key in keys if key == latest_model or (is_model(key) and not (record and record.folder in key))}
     doomed = [key for key in keys if everything or key not in kept]
     # Markers go last: a record without them would look like a job that has yet to run.
     store.delete([key for key in doomed if "/markers/" not in key])

@@ -125,6 +125,9 @@ def attend(
             if launch and marker.site.function is None:
                 # Nothing like Lambda's retries would restart a process that died before its claim.
                 Starter(record, marker, launcher, delay=1).see_through(marker.options.start_timeout)
+            elif not launch and marker.state == "running":
+                # Whoever submitted it may have died before launching.
+                Starter(record, marker, launcher, delay=0).poll()
             marker = record.newest_from(marker)
     except KeyboardInterrupt:
         marker, interrupted = watch.stop(record, launcher, observer.say), True

@@ -55,13 +55,13 @@ def _follow_generation(
     watch = Watch(record, marker, launcher)
     starter = Starter(record, marker, launcher, delay=0 if launch_now else 1.5)
     # Every look at S3 is paid for.
-    tick, full_look_every = (0.25, beat_interval(marker)) if record.is_remote else (0.05, 0.0)
-    last_full_look = time.monotonic()
+    tick, full_look_every = (0.25, beat_interval(marker)) if record.is_remote else (0.1, 0.0)
+    began = last_full_look = time.monotonic()
     while True:
         try:
             starter.poll()
         except LambdaMLError as error:
-            return verdict.end(record, marker, "failed", str(error))
+            observer.say(f"warning: {error}")  # others may launch it; if nobody does, --start-timeout ends the wait
         ranks = [0]
         if time.monotonic() - last_full_look >= full_look_every:
             ranks, last_full_look = list(range(marker.workers)), time.monotonic()
@@ -70,7 +70,7 @@ def _follow_generation(
         observer.progress(result_of(record, marker, watch.beats))
         if record.is_remote:
             time.sleep(tick)
-        elif following := record.marker(marker.generation + 1, wait=tick):
+        elif following := record.marker(marker.generation + 1, wait=tick, waited=time.monotonic() - began):
             return following
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lambdaml.data.cells import MISSING, to_number
+from lambdaml.data.cells import MISSING, shown, to_number
 from lambdaml.data.source import Columns, LabelKind, Schema
 from lambdaml.errors import InputError, suggest
 
@@ -47,6 +47,14 @@ class Sample:
         return repeats and all(number is None or number.is_integer() for number in numbers)
 
 
+def order_by_name(names: Sequence[object], wanted: Sequence[str]) -> list[int]:
+    """Where a data frame has the model's features."""
+    places = {name: at for at, name in enumerate(names)}
+    if absent := [name for name in wanted if name not in places]:
+        raise InputError(f"X lacks the model's columns {', '.join(absent[:10])}. Add them, or pass a plain array.")
+    return [places[name] for name in wanted]
+
+
 def for_training(sample: Sample, kind: LabelKind, label: str | None, drop: Sequence[str]) -> tuple[Columns, list[str]]:
     """The layout, and notes on what was decided for the user."""
     dropped = {sample.find(name, "--drop") for name in drop}
@@ -61,6 +69,13 @@ def for_training(sample: Sample, kind: LabelKind, label: str | None, drop: Seque
     elif kind != "none" and kept:
         chosen = _guess_label(sample, kind, kept)
         notes.append(f"The label is {sample.title(chosen)}. Choose another with --label.")
+    if chosen is not None and sample.header is None and len(sample.rows) > 5:
+        first, *rest = (to_number(row[chosen]) for row in sample.rows)
+        if first is None and None not in rest and sample.rows[0][chosen] not in MISSING:
+            raise InputError(
+                f"{sample.name}, line 1: {shown(sample.rows[0][chosen])} stands above labels that are numbers. "
+                "If the line is a header, name that column 'label'; if not, correct the cell."
+            )
     if not (features := [column for column in kept if column != chosen]):
         raise InputError(f"{sample.name} has no column left for features. Check --drop, --label and --format.")
     return Columns(count=sample.count, label=chosen, features=features, header=sample.header), notes
@@ -115,11 +130,17 @@ def for_schema(sample: Sample, schema: Schema, kind: LabelKind, label: str | Non
 
 def _by_position(sample: Sample, schema: Schema, kind: LabelKind, label: int | None) -> tuple[int | None, list[int]]:
     trained = schema.columns
-    if trained and trained.count > schema.features + (trained.label is not None) and sample.count > schema.features + 1:
-        raise InputError(
-            f"{sample.name} has {sample.count} columns and the training data had {trained.count}, so its "
-            "features cannot be told apart by position. Give it the same columns, or give both a header."
-        )
+    dropped = trained.count - schema.features - (trained.label is not None) if trained else 0
+    if trained and dropped and sample.count > schema.features:
+        lacks_only_label = kind == "none" and label is None and sample.count == trained.count - 1
+        # With one dropped column, as many cells could also be the features and the label.
+        if trained.label is not None and lacks_only_label and dropped > 1:
+            return None, [column - (column > trained.label) for column in trained.features]
+        if label is None or sample.count > schema.features + 1:
+            raise InputError(
+                f"{sample.name} has {sample.count} columns and the training data had {trained.count}, some of them "
+                "dropped, so its features cannot be told by position. Give it all those columns, or only the features."
+            )
     labelled = kind != "none" or (sample.count > schema.features and not (trained and trained.label is None))
     if label is None and labelled:
         if trained and trained.label in (0, trained.count - 1):

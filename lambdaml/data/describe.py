@@ -89,7 +89,7 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
         trailing_delimiter=trailing,
         columns=layout,
         width=len(layout.features),
-        notes=notes,
+        notes=notes + [f"Commas in the numbers of {source.name} are read as decimal points."] * decimal_comma,
     )
 
 

@@ -23,6 +23,7 @@ _UNREADABLE = {
     b"\xfe\xff": "is UTF-16 text. Save it as UTF-8",
 }
 _PAIR = re.compile(r"(qid|[+-]?\d+):[^:,;]*")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
@@ -115,8 +116,14 @@ def sample_table(name: str, lines: list[str], delimiter: str) -> tuple[Sample, b
             "the header, and give every column a name."
         )
     rows = [first, *(row for row in rest if len(row) == len(first))]
-    decimal_comma = delimiter != "," and any(_DECIMAL_COMMA.fullmatch(cell) for row in rows for cell in row)
-    if decimal_comma:
+    with_comma = [cell for row in rows for cell in row if _DECIMAL_COMMA.fullmatch(cell)] if delimiter != "," else []
+    # Semicolons are used where the comma is the decimal point.
+    if with_comma and delimiter != ";" and all(map(_THOUSANDS.fullmatch, with_comma)):
+        raise InputError(
+            f"{name}: the comma in {with_comma[0]!r} may separate thousands or decimals. Save the numbers without "
+            "separators, and with decimal points."
+        )
+    if decimal_comma := bool(with_comma):
         rows = [[c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in row] for row in rows]
     if _is_header(rows[0], rows[1:]):
         return Sample(name, len(first), first, [row for row in rows[1:] if row != rows[0]]), decimal_comma
@@ -126,6 +133,8 @@ def sample_table(name: str, lines: list[str], delimiter: str) -> tuple[Sample, b
 def _is_header(first: list[str], rest: list[list[str]]) -> bool:
     words = [at for at, cell in enumerate(first) if cell not in MISSING and to_number(cell) is None]
     if len(words) == len(first) or any(first[at].casefold() in LABEL_NAMES[:3] for at in words):
+        return True
+    if any(first[at].casefold() == "y" and rest and to_number(rest[0][at]) is not None for at in words):
         return True
     # pandas numbers the columns of a frame that has no names.
     counted = first[1:] if first[0] == "" else first

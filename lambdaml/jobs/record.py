@@ -45,6 +45,10 @@ def is_in_a_run(key: str) -> bool:
     return re.match(rf"{JOBS}/[^/]+/[0-9a-f]{{16}}/", key) is not None
 
 
+def is_model(key: str) -> bool:
+    return is_in_a_run(key) and key.split("/")[3].startswith("model-")
+
+
 def checkpoint_order(checkpoint: str) -> tuple[int, ...]:
     return tuple(map(int, checkpoint.split("-")))
 
@@ -80,7 +84,7 @@ class Record:
     def channel(self, marker: Marker) -> str:
         return marker.options.channel or self.store.url
 
-    def marker(self, generation: int, wait: float = 0.0) -> Marker | None:
+    def marker(self, generation: int, wait: float = 0.0, waited: float = 0.0) -> Marker | None:
         if generation == 1:
             # Derived, so that submitting a job is one atomic write.
             spec = self.spec
@@ -95,7 +99,7 @@ class Record:
                 deadline=deadline,
             )
         key = f"{self.folder}markers/{generation}.json"
-        data = self.store.wait([key], wait).get(key)
+        data = self.store.wait([key], wait, waited).get(key)
         return None if data is None else self._decode(key, data, Marker)
 
     def latest(self, known: int = 1) -> Marker:

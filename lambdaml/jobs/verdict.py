@@ -103,7 +103,7 @@ def reopen(record: Record, ended: Marker, options: Options) -> Marker | None:
         deadline=now + options.max_time,
         gangs=ended.gangs + 1,
         stalls=0,
-        report=replace(ended.report, metrics={}, warnings=[]),
+        report=replace(ended.report, model=None, metrics={}, warnings=[]),
     )
     return marker if record.propose(marker).token == marker.token else None
 

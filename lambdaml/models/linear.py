@@ -1,6 +1,5 @@
 """Logistic regression, the linear SVM and least squares, as an Objective."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -59,10 +58,10 @@ class LinearObjective(Objective):
     def initial(self) -> Vector:
         return np.zeros(self.size)
 
-    def loss_of_nothing(self) -> float:
-        """A classifier's objective when all weights are zero; for regression it is not known."""
+    def first_loss(self) -> float:
+        """The objective at ``initial()``."""
         if self._schema.classes is None:
-            return math.inf
+            return (self._moments.target_variance + (self._moments.target_mean - self._scaling.offset) ** 2) / 2
         return self._loss(np.zeros((1, self._shape[0])), np.zeros(1, np.intp)).total
 
     def to_model(self, x: Vector) -> Model:

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from lambdaml.data.columns import order_by_name
 from lambdaml.data.dataset import Matrix
 from lambdaml.data.files import Files
 from lambdaml.data.source import Schema
@@ -62,8 +63,8 @@ class Model:
     def _check(self, X: Any) -> Matrix:
         """Features pass through float32, as in training."""
         names = schema_of(self).feature_names
-        if names and set(names) <= set(getattr(X, "columns", ())):
-            X = X[names]
+        if names and any(isinstance(name, str) for name in getattr(X, "columns", ())):
+            X = np.asarray(X)[:, order_by_name(X.columns, names)]
         is_sparse = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
         try:
             with np.errstate(over="ignore"):

@@ -15,6 +15,7 @@ class Moments:
     mean: Vector
     variance: Vector
     target_mean: float
+    target_variance: float
 
 
 def measure(data: Dataset, group: Group) -> Moments:
@@ -37,7 +38,9 @@ def measure(data: Dataset, group: Group) -> Moments:
         else:
             features -= mean
             squares += np.ones(len(features)) @ np.square(features, out=features)
-    return Moments(shard_rows, mean, group.all_reduce(squares) / count, totals[width] / count)
+    target_mean = totals[width] / count
+    variances = group.all_reduce(np.append(squares, np.square(data.targets - target_mean).sum())) / count
+    return Moments(shard_rows, mean, variances[:-1], target_mean, variances[-1])
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Store URLs, and keeping their passwords out of everything that is printed or saved."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -26,6 +27,8 @@ class Address:
     def parse(cls, url: str) -> Self:
         scheme, separator, rest = url.partition("://")
         scheme = scheme.lower()
+        if not separator and re.fullmatch(r"[^/]*@[\w.-]+:\d+", url):
+            raise InputError("That address needs a scheme, such as redis://. Without one, it would name a folder.")
         if not separator or scheme == "file":
             return cls("file", path=os.path.abspath(os.path.expanduser(rest if separator else url)))
         if scheme in ("s3", "dynamodb"):
@@ -46,14 +49,16 @@ class Address:
                 f"password or put it in {PASSWORD_VARIABLE}."
             ) from None
         query = dict(parse_qsl(parts.query))
-        password = query.pop("password", None) or unquote(parts.password or "") or None
-        user = unquote(parts.username or "") or None
+        # As for redis-cli, a lone word before the @ is the password.
+        user, secret = ("", parts.username) if parts.password is None else (parts.username, parts.password)
+        password = query.pop("password", None) or unquote(secret or "") or None
+        user = unquote(user or "") or None
         return cls(scheme, parts.hostname, port, parts.path.strip("/"), user, password, query)
 
     def __str__(self) -> str:
         if self.scheme == "file":
             return self.path
-        user = f"{quote(self.user, safe='')}@" if self.user else ""
+        user = f"{quote(self.user, safe='')}:@" if self.user else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
         port = f":{self.port}" if self.port else ""
         path = f"/{self.path}" if self.path else ""

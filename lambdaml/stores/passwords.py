@@ -9,13 +9,20 @@ from lambdaml.stores.address import PASSWORD_VARIABLE, Address
 
 SECRET_VARIABLE = "LAMBDAML_CHANNEL_SECRET"
 
+NOT_IN_EVENTS = (
+    "A password never travels in an event. Put it in Secrets Manager, run `lambdaml deploy --channel-secret ARN`, "
+    "and leave it out of the URL."
+)
+
 _used: set[str] = set()
 
 
 def password_for(address: Address) -> str | None:
     """The URL's own, else the environment's, else that of the secret which the environment names."""
     password = address.password or os.environ.get(PASSWORD_VARIABLE)
-    if not password and (secret := os.environ.get(SECRET_VARIABLE)):
+    default = os.environ.get("LAMBDAML_CHANNEL", "")
+    is_its_host = not default.startswith("redis") or Address.parse(default).host == address.host
+    if not password and is_its_host and (secret := os.environ.get(SECRET_VARIABLE)):
         password = _read_secret(secret)
     if password:
         _used.add(password)

@@ -1,4 +1,4 @@
-"""A store on Redis or Valkey: ``redis[s]://[user[:password]@]host[:port][/db][?ca=FILE&cluster=true]``.
+"""A store on Redis or Valkey: ``redis[s]://[[user]:[password]@]host[:port][/db][?ca=FILE&cluster=true]``.
 
 Each key is a stream of one entry. Unlike a string or a list, a stream lets any number of readers
 block on it without consuming it, and since entry ids only grow, XADD is a conditional write.

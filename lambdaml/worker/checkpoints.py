@@ -25,6 +25,9 @@ class Progress(msgspec.Struct, kw_only=True):
     best_loss: float | None = None  # on the validation rows
     stale_epochs: int = 0
     notes: list[str] = []
+    # Why the last epoch ended training. It stands until the job is resumed with another target or patience.
+    ending: str | None = None
+    ending_rule: tuple[float | None, int | None] = (None, None)
 
 
 class Snapshot(NamedTuple):

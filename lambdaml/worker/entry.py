@@ -1,5 +1,6 @@
 """What every handler and every local worker calls."""
 
+import os
 from typing import Any
 
 from lambdaml.errors import InputError
@@ -7,6 +8,7 @@ from lambdaml.jobs.launcher import REFERENCE_KEY
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import result_of
 from lambdaml.stores import open_durable
+from lambdaml.stores.passwords import NOT_IN_EVENTS, SECRET_VARIABLE
 from lambdaml.worker.events import Reference, check_object, read_reference, read_request
 from lambdaml.worker.gathering import find_job
 from lambdaml.worker.invocation import Invocation
@@ -23,6 +25,8 @@ def handle(event: object, context: Any, algorithm: str | None = None) -> dict[st
         request = read_request(keys, algorithm)
     except OwnWrite as reason:
         return {"state": "ignored", "reason": str(reason)}
+    if request.password and invocation.on_lambda and not os.environ.get(SECRET_VARIABLE):
+        raise InputError(NOT_IN_EVENTS)  # the next generation would not have it
     invocation.password = request.password
     assert request.options.store is not None
     with open_durable(request.options.store, invocation.meter) as store:

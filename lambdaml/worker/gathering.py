@@ -49,7 +49,9 @@ def find_job(store: DurableStore, request: Request, invocation: Invocation) -> R
                     )
                 if request.rank == 0:
                     try:
-                        submit(store, name, options, invocation.site, prepare)
+                        record, _ = submit(store, name, options, invocation.site, prepare)
+                        if shard and record.spec.train.files != [own[0] for _, own in shards if own]:
+                            problem = f"Job {name!r} exists with other files. Choose another name."
                     except LambdaMLError as error:
                         problem = str(error)
                 problem = gather_bytes(group, problem.encode())[0].decode()

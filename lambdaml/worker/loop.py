@@ -49,6 +49,8 @@ class Loop:
         mailbox.own_signals = lambda: pace.signals() | self._vote
         self._monitor.state = "training"
         while True:
+            if reason := trainer.ending:
+                return self._finish("succeeded", reason)
             if trainer.algorithm.finished(trainer.state):
                 return self._finish("succeeded", f"It ran its {trainer.state.epoch} epochs.")
             if self._most_rounds and trainer.progress.algorithm_rounds >= self._most_rounds:
@@ -57,27 +59,28 @@ class Loop:
             if outcome := self._act_on_signals():
                 return outcome
             self._monitor.check()
-            if reason := self._step():
-                return self._finish("succeeded", reason)
+            if self._step():
+                return self._finish("succeeded", _CONVERGED)
 
-    def _step(self) -> str | None:
-        """One call of the algorithm. Returns why training is over, if it is."""
+    def _step(self) -> bool:
+        """One call of the algorithm. Returns whether the ranks have agreed that it has converged."""
         trainer, mailbox = self._trainer, self._mailbox
         rounds, epoch = mailbox.rounds, trainer.state.epoch
         # Only the algorithm's own rounds carry the vote: a checkpoint's must not end training sooner.
-        self._vote = Signal.CONVERGED.value if trainer.state.converged else 0
+        self._vote = Signal.CONVERGED if trainer.state.converged else 0
         trainer.step()
         self._vote = 0
         if mailbox.rounds == rounds:
             self._keep_in_touch()
-            return None
+            return False
         self._quiet_calls, self._quiet_since = 0, time.monotonic()
         trainer.progress.algorithm_rounds += 1
-        reason = trainer.review_epoch() if trainer.state.epoch > epoch else None
+        if trainer.state.epoch > epoch:
+            trainer.review_epoch()
         self._pace.decided()
         if self._group.rank == 0:
             self._monitor.report = trainer.report(mailbox.rounds)
-        return _CONVERGED if mailbox.agreed_signals & Signal.CONVERGED.value else reason
+        return bool(mailbox.agreed_signals & Signal.CONVERGED)
 
     def _keep_in_touch(self) -> None:
         """While an algorithm works without collectives, add one now and then to carry the signals."""
@@ -91,15 +94,12 @@ class Loop:
 
     def _act_on_signals(self) -> Outcome | None:
         trainer, mailbox = self._trainer, self._mailbox
-        if not mailbox.agreed_signals:
+        if not (signals := mailbox.agreed_signals):
             return None
-        signals = Signal(mailbox.agreed_signals)
         if signals & (Signal.STOP | Signal.OUT_OF_TIME):
-            return self._finish(
-                "stopped", verdict.STOPPED_ON_REQUEST if Signal.STOP in signals else verdict.OUT_OF_TIME
-            )
+            return self._finish("stopped", verdict.STOPPED_ON_REQUEST if signals & Signal.STOP else verdict.OUT_OF_TIME)
         trainer.checkpoint(mailbox.rounds)
-        if Signal.HAND_OVER in signals:
+        if signals & Signal.HAND_OVER:
             self._monitor.state = "handing over"
             return Outcome("running", "The workers neared their time limit.", trainer.report(mailbox.rounds))
         self._pace.checkpointed()

@@ -29,7 +29,7 @@ class Monitor:
         self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
         self._watch = Watch(record, marker, launcher)
         self._interval = beat_interval(marker)
-        self._tick = min(1.0 if record.is_remote else 0.1, self._interval)
+        self._tick = min(1.0 if record.is_remote else 0.2, self._interval)
         self._lines: list[str] = []
         self._saved_line: str | None = None
         self._sent: tuple[str, Report | None] = ("loading", None)

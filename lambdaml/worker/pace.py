@@ -1,7 +1,6 @@
 """What a worker's own clock says. It only raises signals; the gang acts once a collective has shared them."""
 
 import time
-from enum import IntFlag
 
 from lambdaml.jobs.documents import Marker
 from lambdaml.worker.invocation import Invocation
@@ -10,7 +9,9 @@ from lambdaml.worker.monitor import Monitor
 _UPLOAD_BYTES_PER_SECOND = 50e6  # Lambda has about 78 MB/s
 
 
-class Signal(IntFlag):
+class Signal:
+    """Plain bits, since they are combined in every round and an enum is slow."""
+
     CONVERGED = 1
     CHECKPOINT = 2
     HAND_OVER = 4
@@ -49,8 +50,8 @@ class Pace:
         saving = 2 * self._checkpoint_seconds + self.unsaved_bytes / _UPLOAD_BYTES_PER_SECOND
         margin = 2 * stretch + saving + min(self._invocation.lifetime / 4, 30.0)
         return (
-            (now - self._last_checkpoint >= self._marker.options.checkpoint_every) * Signal.CHECKPOINT.value
-            | (self._invocation.time_left() < margin) * Signal.HAND_OVER.value
-            | self._monitor.stop_requested * Signal.STOP.value
-            | (time.time() >= self._marker.deadline) * Signal.OUT_OF_TIME.value
+            (now - self._last_checkpoint >= self._marker.options.checkpoint_every) * Signal.CHECKPOINT
+            | (self._invocation.time_left() < margin) * Signal.HAND_OVER
+            | self._monitor.stop_requested * Signal.STOP
+            | (time.time() >= self._marker.deadline) * Signal.OUT_OF_TIME
         )

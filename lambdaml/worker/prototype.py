@@ -51,7 +51,7 @@ class Shared(Struct, frozen=True):
     """What all ranks of one run say alike about the data."""
 
     bucket: str
-    folder: str | None
+    folder: str
     features: int | None
     classes: int | None
     positive_tag: str | None
@@ -74,17 +74,19 @@ def translate(event: dict[str, Any], algorithm: str | None) -> tuple[dict[str, A
     keys = _rename(_from_notification(event) if is_notification else event)
     if "file" not in keys:
         raise InputError("The event lacks the key 'file' (beside 'bucket', 'name'): the key of this worker's shard.")
-    bucket, file, folder = keys.pop("bucket"), keys.pop("file"), None
+    bucket, file = keys.pop("bucket"), keys.pop("file")
+    # Runs on other data must not meet. But a shard's name may be anything, and its folder may hold its rank.
+    folder = re.sub(r"\d+", "#", posixpath.dirname(file))
     _place(keys, bucket)
     if is_notification and _is_no_data(f"s3://{bucket}/{file}", keys):
         raise OwnWrite(f"s3://{bucket}/{file} is no training data.")
     if "rank" not in keys or "workers" not in keys:
-        folder, name = posixpath.split(file)
-        if not (numbers := re.fullmatch(r"(?:.*\D)?(\d+)_(\d+)(?:\.\w+)?", name)):
+        if not (numbers := re.fullmatch(r"(?:.*\D)?(\d+)_(\d+)(?:\.\w+)?", file)):
             raise InputError(
                 f"The event lacks the key 'rank' or 'num_workers', "
                 f"and {file!r} does not end in RANK_WORKERS, such as 0_4."
             )
+        folder = file[: numbers.start(1)]
         keys = {"rank": int(numbers[1]), "workers": int(numbers[2])} | keys
     shared = Shared(bucket, folder, keys.pop("features", None), keys.pop("classes", None), keys.pop("pos_tag", None))
     _choose_training(keys, algorithm)

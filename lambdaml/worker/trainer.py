@@ -33,7 +33,6 @@ class Trainer:
         self._cache = ShardCache(record, marker, group.rank)
         self._checkpoints = Checkpoints(record, marker.generation, group, monitor.log)
         restored = self._checkpoints.restore() if marker.generation > 1 else None
-        self.is_restored = restored is not None
         cached = self._load_cached() if restored else None
         self._shard = cached or self._parse(meter)
         self.unsaved_bytes = 0 if cached else size_of(self._shard)
@@ -50,14 +49,24 @@ class Trainer:
         name = restored[0].progress.algorithm if restored else resolve(options.algorithm, self.objective)
         self.algorithm = build(name, asdict(options))
         self.progress, self.state, self._best_model = self._begin(name, restored)
+        self._saved_state = restored[0].state if restored else None
 
     def step(self) -> None:
         self.state = self.algorithm.round(self.state, self.objective, self._group)
         if self.state.loss is not None and not math.isfinite(self.state.loss):
             raise self._diverged()
 
-    def review_epoch(self) -> str | None:
-        """Why training should end after this epoch, if it should."""
+    @property
+    def ending(self) -> str | None:
+        """Why the last epoch ended training, if it did."""
+        rule = self._options.target_loss, self._options.patience
+        return self.progress.ending if self.progress.ending_rule == rule else None
+
+    def review_epoch(self) -> None:
+        self.progress.ending = self._find_ending()
+        self.progress.ending_rule = self._options.target_loss, self._options.patience
+
+    def _find_ending(self) -> str | None:
         options, progress = self._options, self.progress
         measure_train = options.target_loss is not None and not self.algorithm.exact_loss
         parts = ["train"] * measure_train + ["validation"] * bool(options.patience)
@@ -82,6 +91,10 @@ class Trainer:
         if with_shard and not self._is_cached:
             self._cache.save(self._shard)
             self._is_cached, self.unsaved_bytes = True, 0
+        # The same state under a new name would pass for progress, and a job that always dies here would never fail.
+        if self.state is self._saved_state:
+            return
+        self._saved_state = self.state
         progress = replace(self.progress, rounds=self.progress.rounds + rounds + 1)
         self._checkpoints.save(Snapshot(progress, self.state, self._best_model), replicated=self.algorithm.replicated)
 
@@ -112,8 +125,8 @@ class Trainer:
         report, warnings = self.report(rounds + 1), []
         if "validation" in metrics and not metrics["validation"]["rows"]:
             warnings.append("No row was held out for validation. Raise --validation.")
-        if objective > 1.001 * self.objective.loss_of_nothing():
-            warnings.append("The model is worse than one of all zeros: training diverged. Lower --lr.")
+        if objective > 1.001 * self.objective.first_loss() + 1e-12:
+            warnings.append("The model is worse than the one it started from: training diverged. Lower --lr.")
         notes = report.notes + (note_unknown("the test data", tallies["test"]) if "test" in tallies else [])
         return replace(report, model=key, objective=objective, metrics=metrics, notes=notes, warnings=warnings)
 
