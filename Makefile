@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test chaos lint format bench
+.PHONY: demo test chaos lint format bench thrift
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
@@ -28,6 +28,13 @@ format: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m benchmarks.file_to_model
 	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.parameter_server
+	$(BIN)/python -m benchmarks.straggler
+
+# Needs Thrift's compiler, such as Debian's thrift-compiler.
+thrift:
+	thrift --gen py -out lambdaml/rpc lambdaml/rpc/parameter_server.thrift
+	rm lambdaml/rpc/generated/ParameterServer-remote
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from lambdaml.models.model import Model, load
     from lambdaml.sync.group import Group
     from lambdaml.sync.meeting import connect
+    from lambdaml.sync.parameters import ParameterClient
 
 __all__ = [
     "Group",
@@ -22,6 +23,7 @@ __all__ = [
     "JobError",
     "LambdaMLError",
     "Model",
+    "ParameterClient",
     "Result",
     "StoreError",
     "SyncError",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Group": "lambdaml.sync.group",
     "Model": "lambdaml.models.model",
+    "ParameterClient": "lambdaml.sync.parameters",
     "Result": "lambdaml.jobs.result",
     "connect": "lambdaml.sync.meeting",
     "load": "lambdaml.models.model",

@@ -17,6 +17,7 @@ _BACK_ENDS = {
     "rediss": "redis",
     "memcached": "memcached",
     "dynamodb": "dynamodb",
+    "thrift": "thrift",
 }
 
 

@@ -25,6 +25,7 @@ class Profile:
     segment_bytes: int = 2 * MIB  # the largest segment
     wave_bytes: int = 1 << 40  # the most that all ranks together may write in one round
     volatile: bool = False  # whether it may drop a message
+    sums: bool = False  # whether it is our parameter server
     shortest_poll: float = 0.0001
     longest_poll: float = 0.02
 

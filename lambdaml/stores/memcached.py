@@ -15,6 +15,7 @@ from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
+from lambdaml.stores.tls import tls_context
 
 _ITEM_BYTES = 1_000_000  # the default cap is 1 MiB, overhead included
 _KEYS_PER_COMMAND = 60  # ElastiCache Serverless takes commands of up to 16 KB
@@ -26,11 +27,10 @@ class MemcachedStore(RemoteStore):
 
     def __init__(self, address: Address, meter: Meter) -> None:
         super().__init__(str(address), meter)
-        address.allow_options("tls", "ca")
         if address.password:
             raise InputError(f"{address}: Memcached takes no password. Leave it out, or use rediss://.")
         self._prefix = f"lambdaml:{address.path}:"
-        tls = _tls_context(address)
+        tls = tls_context(address)
         self._client = PooledClient(
             (address.host, address.port or 11211),
             connect_timeout=CONNECT_SECONDS,
@@ -97,7 +97,7 @@ class MemcachedStore(RemoteStore):
 
     def _explain(self, error: Exception) -> StoreError | None:
         if isinstance(error, ssl.SSLCertVerificationError):
-            return StoreError(f"The certificate of {self.url} is not trusted. Add &ca=FILE to name its authority.")
+            return self._untrusted()
         if isinstance(error, OSError | exceptions.MemcacheUnexpectedCloseError):
             return self._unreachable(error)
         if isinstance(error, exceptions.MemcacheServerError):
@@ -105,15 +105,6 @@ class MemcachedStore(RemoteStore):
         if isinstance(error, exceptions.MemcacheError):
             return StoreError(f"{self.url} does not answer as Memcached does ({error!r}). Check the port.")
         return None
-
-
-def _tls_context(address: Address) -> ssl.SSLContext | None:
-    if not (address.flag("tls") or "ca" in address.query):
-        return None
-    try:
-        return ssl.create_default_context(cafile=address.query.get("ca"))
-    except OSError as error:
-        raise InputError(f"{address}: cannot read the ca file ({error}). Name a PEM file.") from None
 
 
 def open_at(address: Address, meter: Meter) -> Store:

@@ -21,7 +21,7 @@ def password_for(address: Address) -> str | None:
     """The URL's own, else the environment's, else that of the secret which the environment names."""
     password = address.password or os.environ.get(PASSWORD_VARIABLE)
     default = os.environ.get("LAMBDAML_CHANNEL", "")
-    is_its_host = not default.startswith("redis") or Address.parse(default).host == address.host
+    is_its_host = not default.startswith(("redis", "thrift")) or Address.parse(default).host == address.host
     if not password and is_its_host and (secret := os.environ.get(SECRET_VARIABLE)):
         password = _read_secret(secret)
     if password:

@@ -153,7 +153,7 @@ class RedisStore(RemoteStore):
         if isinstance(error, redis.exceptions.OutOfMemoryError):
             return StoreError(f"{self.url} is out of memory. Use a larger cache, or s3:// as the channel.")
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            return StoreError(f"The certificate of {self.url} is not trusted. Add ?ca=FILE to name its authority.")
+            return self._untrusted()
         if isinstance(error, _PASSING):
             return StoreUnavailable(f"{self.url} is not ready ({error}). Try again shortly.")
         if isinstance(error, redis.ConnectionError | redis.TimeoutError | RedisClusterException | OSError):

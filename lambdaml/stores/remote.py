@@ -77,6 +77,9 @@ class RemoteStore(Store):
     def _count_bytes(self, direction: str, size: int) -> None:
         self._meter.add(self.service, f"bytes_{direction}", size)
 
+    def _untrusted(self) -> StoreError:
+        return StoreError(f"The certificate of {self.url} is not trusted. Name its authority with the option ca=FILE.")
+
     def _unreachable(self, error: Exception) -> Unreachable:
         return Unreachable(
             f"Cannot reach {self.url} ({str(error).rstrip('.') or type(error).__name__}). "

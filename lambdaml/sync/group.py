@@ -11,10 +11,9 @@ import numpy as np
 from lambdaml.errors import InputError, SyncError
 from lambdaml.sync import arrays, patterns
 from lambdaml.sync.choice import choose
-from lambdaml.sync.mailbox import Mailbox
-from lambdaml.sync.patterns import Array
+from lambdaml.sync.mailbox import Mailbox, Payload
+from lambdaml.sync.patterns import OPERATIONS, Array
 
-_OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 _FRAME = struct.Struct("<QQ")  # the size of a rank's whole value, and of the part in this round
 
 
@@ -49,7 +48,7 @@ class Group:
         """The ``sum``, ``mean``, ``min`` or ``max`` of every rank's ``x``, element by element."""
         array = arrays.to_numpy(x)
         flat = self._widen(array, op).reshape(-1)
-        merge = patterns.reducer(_OPERATIONS[op], flat.dtype)
+        merge = patterns.reducer(OPERATIONS[op], flat.dtype)
         out = np.empty_like(flat)
         step = max(1, self._wave_bytes() // flat.itemsize)
         for start in range(0, max(flat.size, 1), step):
@@ -58,6 +57,9 @@ class Group:
             with self._round(f"all_reduce({op}, {array.dtype}, {array.shape})"):
                 if self.workers == 1:
                     target[:] = part
+                elif self._pattern == "auto" and self._mailbox.store.profile.sums:
+                    total: Payload = self._mailbox.reduce_on_server(patterns.as_bytes(part), op, flat.dtype.str)
+                    target[:] = np.frombuffer(total, flat.dtype)
                 elif pattern == "segmented":
                     patterns.segmented(self._mailbox, part, merge, target)
                 else:
@@ -73,7 +75,7 @@ class Group:
         if self.workers == 1 or self._choose(array.nbytes) != "segmented":
             return arrays.restorer(x)(np.array_split(self.all_reduce(array, op), self.workers)[self.rank].copy())
         wide = self._widen(array, op)
-        merge = patterns.reducer(_OPERATIONS[op], wide.dtype)
+        merge = patterns.reducer(OPERATIONS[op], wide.dtype)
         shares = np.array_split(wide, self.workers)
         waves = max(1, -(-wide.nbytes // self._wave_bytes()))
         totals = []
@@ -155,8 +157,8 @@ class Group:
 
     @staticmethod
     def _widen(array: Array, op: str) -> Array:
-        if op not in _OPERATIONS:
-            raise InputError(f"Unknown op {op!r}. Choose from {', '.join(_OPERATIONS)}.")
+        if op not in OPERATIONS:
+            raise InputError(f"Unknown op {op!r}. Choose from {', '.join(OPERATIONS)}.")
         if op == "sum" and array.dtype == bool:
             raise InputError("A sum of booleans does not fit a boolean. Use op='max', or convert to integers.")
         if op == "mean" and array.dtype.kind in "biu":

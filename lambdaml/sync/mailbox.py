@@ -5,10 +5,13 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from lambdaml.errors import MessageLost, SyncError, name_ranks
 from lambdaml.stores.base import MIB, Store
+
+if TYPE_CHECKING:
+    from lambdaml.stores.thrift import ThriftStore
 
 Payload: TypeAlias = bytes | memoryview
 Letter: TypeAlias = tuple[int, str]  # the sender's rank and a tag
@@ -52,6 +55,7 @@ class Mailbox:
         self._watch = watch  # called during waits; it raises to end them
         self._call = (0, b"")
         self._signals = 0
+        self._pushed: str | None = None  # the server's sum that we are waiting for
         self._current: dict[str, int] = {}  # key: size
         self._previous: dict[str, int] = {}
         self._garbage: dict[str, int] = {}
@@ -103,6 +107,18 @@ class Mailbox:
                 missing,
             )
         return [self._open(found[key], sender) for key, sender in senders.items()]
+
+    def reduce_on_server(self, part: memoryview, op: str, dtype: str) -> memoryview:
+        """One push and one pull. The result is kept as rank 0's message, so it is deleted as one."""
+        server, key = cast("ThriftStore", self.store), self._key(0, "total")
+        server.push_part(key, (self.rank, self.workers), _HEADER.pack(self._signals, *self._call), op, dtype, part)
+        self._pushed = key
+        if self.rank == 0:
+            self._current[key] = len(part)
+        try:
+            return self.receive([(0, "total")], lambda: set(range(self.workers)) - server.parts(key))[0]
+        finally:
+            self._pushed = None
 
     def arrived(self, letters: Sequence[Letter]) -> set[int]:
         """The senders of those messages that are in the store now."""
@@ -162,6 +178,10 @@ class Mailbox:
         if not all(upload.done() for upload in self._uploads):
             return
         keys = [*self._previous, *self._current]
+        if self._pushed:
+            # Our part is among those of the sum, or else the sum is finished.
+            is_pending = self.rank in cast("ThriftStore", self.store).parts(self._pushed)
+            keys = [*self._previous, *([] if is_pending else [self._pushed])]
         if len(self.store.get_many(keys)) < len(keys):
             raise MessageLost(
                 f"Job {self._job!r}, round {self.rounds + 1}: {self.store.url} lost a message of rank "

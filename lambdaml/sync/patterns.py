@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 Merge: TypeAlias = Callable[[Sequence[Payload]], Payload]
 
 FAN_IN = 16
+OPERATIONS: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 
 
 def as_bytes(flat: Array) -> memoryview:

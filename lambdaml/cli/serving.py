@@ -1,0 +1,62 @@
+"""``serve``."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from lambdaml.cli.display import AddCommand
+from lambdaml.errors import InputError
+from lambdaml.rpc import DEFAULT_PORT
+from lambdaml.stores.address import PASSWORD_VARIABLE
+
+
+def register(add: AddCommand) -> None:
+    serve = add("serve", "run the Thrift parameter server")
+    serve.epilog = f"Any address but loopback needs a token, from --token-file or {PASSWORD_VARIABLE}."
+    option = serve.add_argument
+    option("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    option("--port", type=int, default=DEFAULT_PORT, help="0 takes a free one (default: %(default)s)")
+    option("--memory", type=int, default=1024, metavar="MB", help="the most that it holds (default: %(default)s)")
+    option("--expire", type=float, default=3600, metavar="SECONDS", help="drop what lies unused (default: %(default)s)")
+    option("--token-file", metavar="FILE", help="the token that clients must give")
+    option("--tls-cert", metavar="FILE", help="serve TLS with this certificate chain")
+    option("--tls-key", metavar="FILE", help="its private key, if that is not in the same file")
+    serve.set_defaults(run=_serve)
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    from lambdaml.server.listener import Listener, Settings
+
+    if arguments.memory < 1 or not arguments.expire > 0:
+        raise InputError("--memory and --expire must be above 0.")
+    token = os.environ.get(PASSWORD_VARIABLE, "")
+    if arguments.token_file:
+        try:
+            token = Path(arguments.token_file).read_text().strip()
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(
+                f"Cannot read {arguments.token_file} ({type(error).__name__}). Check --token-file."
+            ) from None
+        if not token:
+            raise InputError(f"{arguments.token_file} is empty. Put the token in it.")
+    settings = Settings(
+        host=arguments.host,
+        port=arguments.port,
+        megabytes=arguments.memory,
+        lifetime=arguments.expire,
+        token=token,
+        certificate=arguments.tls_cert,
+        key=arguments.tls_key,
+    )
+    with Listener(settings) as listener:
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            # shutdown waits for serve_forever, which this thread is in.
+            signal.signal(kind, lambda *_: threading.Thread(target=listener.shutdown).start())
+        print(json.dumps({"url": listener.url}) if arguments.json else f"Serving {listener.url}", flush=True)
+        listener.serve_forever(0.1)
+    print("The server has stopped.", file=sys.stderr)
+    return 0

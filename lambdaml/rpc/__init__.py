@@ -1,0 +1,3 @@
+"""The parameter server's wire format, and connections to it."""
+
+DEFAULT_PORT = 27000

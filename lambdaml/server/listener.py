@@ -1,0 +1,110 @@
+"""Accepting connections. Each has a thread, because its waits block.
+
+Thrift's own threaded server shakes hands for TLS in the thread that accepts, where one silent
+client would shut all others out.
+"""
+
+import ipaddress
+import socket
+import socketserver
+import ssl
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from lambdaml.errors import InputError
+from lambdaml.rpc.generated.ParameterServer import Processor
+from lambdaml.rpc.wire import protocol_over
+from lambdaml.server.memory import Memory
+from lambdaml.server.session import Session, Stranger
+from lambdaml.stores.address import PASSWORD_VARIABLE
+
+_LOGIN_SECONDS = 10.0
+_LOGIN_BYTES = 4096
+_IDLE_SECONDS = 1900.0  # longer than any function lives
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str
+    port: int
+    megabytes: int
+    lifetime: float
+    token: str = field(repr=False)
+    certificate: str | None
+    key: str | None
+
+
+class Listener(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+    block_on_close = False
+    request_queue_size = 4096
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._memory = Memory(settings.megabytes << 20, settings.lifetime)
+        self._tls = _tls_context(settings)
+        self._last_sweep = time.monotonic()
+        try:
+            self.address_family, _, _, _, place = socket.getaddrinfo(
+                settings.host, settings.port, type=socket.SOCK_STREAM
+            )[0]
+            if not (settings.token or ipaddress.ip_address(place[0]).is_loopback):
+                raise InputError(
+                    f"Anyone who reaches {settings.host} could read and change the models. Put a token in "
+                    f"{PASSWORD_VARIABLE}, or give --token-file."
+                )
+            super().__init__(place, socketserver.BaseRequestHandler)  # type: ignore[arg-type]
+        except (OSError, OverflowError) as error:
+            raise InputError(
+                f"Cannot listen on {settings.host}:{settings.port} ({error}). Check --host and --port."
+            ) from None
+
+    @property
+    def url(self) -> str:
+        host = f"[{self._settings.host}]" if ":" in self._settings.host else self._settings.host
+        return f"thrift://{host}:{self.socket.getsockname()[1]}{'?tls=true' if self._tls else ''}"
+
+    def service_actions(self) -> None:
+        if time.monotonic() - self._last_sweep >= min(self._settings.lifetime / 4, 60):
+            self._last_sweep = time.monotonic()
+            with self._memory.changed:
+                self._memory.expire()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        # Garbage can raise anything in the decoder. Whatever it is, it ends this connection and no other.
+        with suppress(Exception):
+            request.settimeout(_LOGIN_SECONDS)
+            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as connection:
+                if self._admit(connection):
+                    self._converse(connection)
+
+    def _admit(self, connection: socket.socket) -> bool:
+        stranger, protocol = (
+            Stranger(self._settings.token, self._memory.capacity),
+            protocol_over(connection, _LOGIN_BYTES),
+        )
+        Processor(stranger).process(protocol, protocol)
+        return stranger.is_admitted
+
+    def _converse(self, connection: socket.socket) -> None:
+        connection.settimeout(_IDLE_SECONDS)
+        with closing(Session(self._memory)) as session:
+            processor, protocol = Processor(session), protocol_over(connection)
+            while True:
+                processor.process(protocol, protocol)
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.certificate:
+        if settings.key:
+            raise InputError("--tls-key needs its certificate. Add --tls-cert.")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.certificate, settings.key)
+    except OSError as error:
+        raise InputError(f"Cannot use {settings.certificate} for TLS ({error}). Give PEM files.") from None
+    return context
