@@ -312,6 +312,43 @@ Resources:
     Condition: HasCode
     Properties: {FunctionName: !Ref AdmmFunction, Qualifier: $LATEST, MaximumRetryAttempts: 2, MaximumEventAgeInSeconds: 3600}
 
+  AsyncSgdFunction:
+    Type: AWS::Lambda::Function
+    Condition: HasCode
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-async-sgd
+      Handler: !If [IsImage, !Ref AWS::NoValue, handlers.async_sgd.handler]
+      ImageConfig: !If [IsImage, {Command: [handlers.async_sgd.handler]}, !Ref AWS::NoValue]
+      LoggingConfig: {LogGroup: !Ref AsyncSgdLogs}
+      PackageType: !If [IsImage, Image, Zip]
+      Runtime: !If [IsImage, !Ref AWS::NoValue, !Sub "python${Python}"]
+      Code: !If
+        - IsImage
+        - {ImageUri: !Ref ImageUri}
+        - {S3Bucket: !If [HasCodeBucket, !Ref CodeBucket, !Ref Bucket], S3Key: !Ref CodeKey}
+      Architectures: [!Ref Architecture]
+      MemorySize: !Ref Memory
+      Timeout: !Ref Timeout
+      Role: !GetAtt Role.Arn
+      VpcConfig: !If [HasVpc, {SubnetIds: !Ref SubnetIds, SecurityGroupIds: !Ref SecurityGroupIds}, !Ref AWS::NoValue]
+      Environment:
+        Variables:
+          LAMBDAML_STORE: !Sub s3://${Bucket}
+          LAMBDAML_WORKER: !Sub ${AWS::StackName}-worker
+          LAMBDAML_CHANNEL: !Ref Channel
+          LAMBDAML_CHANNEL_SECRET: !Ref ChannelSecretArn
+          LAMBDAML_SELF_INVOKE: !Ref SelfInvoke
+  AsyncSgdLogs:
+    Type: AWS::Logs::LogGroup
+    Condition: HasCode
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties: {LogGroupName: !Sub "/aws/lambda/${AWS::StackName}-async-sgd", RetentionInDays: !Ref LogRetentionDays}
+  AsyncSgdRetries:
+    Type: AWS::Lambda::EventInvokeConfig
+    Condition: HasCode
+    Properties: {FunctionName: !Ref AsyncSgdFunction, Qualifier: $LATEST, MaximumRetryAttempts: 2, MaximumEventAgeInSeconds: 3600}
+
   CustomFunction:
     Type: AWS::Lambda::Function
     Condition: HasCustom

@@ -20,7 +20,7 @@ from tests.support.template import Template
 hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("suite")
 
-CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb"]
+CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb", "thrift"]
 
 
 def pytest_addoption(parser):
@@ -77,6 +77,12 @@ def redis_server():
 @pytest.fixture
 def memcached_server():
     with servers.memcached_server() as server:
+        yield server
+
+
+@pytest.fixture
+def thrift_server():
+    with servers.thrift_server() as server:
         yield server
 
 

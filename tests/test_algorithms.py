@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from lambdaml.algorithms import ALGORITHMS
 from lambdaml.algorithms.select import build
 from lambdaml.data.dataset import Dataset
 from lambdaml.data.source import Schema
 from lambdaml.models.linear import LinearObjective
+from lambdaml.models.scaling import measure
 from tests.support import data
 from tests.support.gang import on_ranks
+from tests.support.jobs import SYNCHRONOUS
 
 PROBLEMS = {
     "binary": ("logistic", data.bundled("breast_cancer")),
@@ -36,7 +37,7 @@ def make_objective(group, kind, X, y, rows=slice(None), sparse=False, **penaltie
     dataset = Dataset(
         scipy.sparse.csr_array(features) if sparse else features, (y if kind == "linear" else codes)[rows]
     )
-    return LinearObjective(kind, schema, dataset, group, **penalties)
+    return LinearObjective(kind, schema, dataset, measure(dataset, group), **penalties)
 
 
 def fit(name, kind, X, y, cuts=(0.1, 0.5), l1=0.0, l2=None, sparse=False, by_label=True, **options):
@@ -131,7 +132,7 @@ def test_separable_rows_without_a_penalty_end_with_finite_weights(name):
     assert (model.predict(X) == y).all()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", SYNCHRONOUS)
 def test_all_ranks_end_with_the_same_bits_even_with_an_empty_shard(name):
     X, y = data.classification()
     results = fit(name, "logistic", X, y, cuts=(0.01, 0.01, 0.6), batch_size=32, epochs=2, by_label=False)
@@ -139,7 +140,7 @@ def test_all_ranks_end_with_the_same_bits_even_with_an_empty_shard(name):
     assert (results[0][0].predict(X) == y).mean() > 0.75
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", SYNCHRONOUS)
 def test_sparse_and_dense_rows_give_the_same_model(name):
     X, y = data.classification(classes=3)
     X[np.random.default_rng(0).random(X.shape) < 0.6] = 0

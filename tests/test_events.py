@@ -24,7 +24,7 @@ from tests.support.gang import in_threads
 
 EXAMPLES = servers.ROOT / "examples/events"
 FUNCTIONS = dict.fromkeys((path.stem for path in EXAMPLES.glob("*.json")), "grad-avg")
-FUNCTIONS |= {"s3-admm": "admm", "later-spellings": "model-avg"}
+FUNCTIONS |= {"s3-admm": "admm", "later-spellings": "model-avg", "memcached-async": "async-sgd"}
 for covered_elsewhere in ("custom", "own-launch", "own-rank"):
     del FUNCTIONS[covered_elsewhere]
 
@@ -58,7 +58,13 @@ def world(s3, make_bucket):
 
 
 def example(name, tag, rank=0, cache=""):
-    text = (EXAMPLES / f"{name}.json").read_text().replace("my-cache.example.com", cache).replace("my-", f"{tag}-")
+    text = (
+        (EXAMPLES / f"{name}.json")
+        .read_text()
+        .replace("my-cache.example.com", cache)
+        .replace("my-server.example.com", cache)
+        .replace("my-", f"{tag}-")
+    )
     event = json.loads(text.replace("0_2", f"{rank}_2"))
     return event | {key: rank for key in ("rank", "worker_index") if key in event}
 
@@ -89,7 +95,9 @@ def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make
     with ExitStack() as stack:
         if name == "redis":
             stack.enter_context(servers.redis_server("--protected-mode", "no", host=host, port=6379))
-        if name == "memcached-tagged":
+        if name == "thrift":
+            stack.enter_context(servers.thrift_server(host=host, port=27000))
+        if name.startswith("memcached"):
             stack.enter_context(servers.memcached_server(host=host, port=11211))
         first = run(delay=2)
         second = run(delay=0)
@@ -99,11 +107,12 @@ def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make
             servers.wait_until(lambda: sum("heartbeat" in key for key in keys_in(service.store)) > claims)
             assert service.kill_running()
             assert {"errorType": "Runtime.ExitError"} in crashed.result()
-        assert model_of(first) == model_of(second) == model_of(run(delay=0))
+        models = {model_of(first), model_of(second), model_of(run(delay=0))}
+        assert len(models) == 1 or name == "memcached-async"  # whose updates come in any order
 
     result, model = first[0], lambdaml.load(first[0]["model"])
     assert result["job"] != second[0]["job"]
-    assert result["algorithm"] == FUNCTIONS[name]
+    assert result["algorithm"] == FUNCTIONS[name].removesuffix("-sgd")
     later = name == "later-spellings"
     assert result["metrics"]["validation"]["rows"] == held_out(0, 1000, 0.1 if later else 0.2, 42).sum()
     assert result["features"] == (10 if later else 8)
@@ -161,6 +170,7 @@ def test_our_own_writes_set_off_no_notification_loop(world):
         ({"file": "shard", "rank": None}, "does not end in RANK_WORKERS"),
         ({"tmp_buckets": "x"}, "Unknown option 'tmp_buckets'"),
         ({"sync_mode": "gossip"}, "'sync_mode' must be"),
+        ({"sync_mode": "async"}, "'sync_mode' is 'async', but this handler runs grad-avg"),
         ({"file": "absent/0_1", "num_workers": 1}, "names no object"),
     ],
 )

@@ -179,7 +179,7 @@ def test_stop_resume_and_logs_on_lambda(make_lambda):
 
 def test_clean_keeps_the_last_model_of_a_job_that_was_resumed_and_then_lost(job):
     model = job.run()["model"]
-    job.script.set({"do": "kill all", "at": "step 38", "rank": 0}, pace=0.1)
+    job.script.set({"do": "kill all", "at": "step 45", "rank": 0}, pace=0.1)
     job.do("resume", "--detach", epochs=9)
     job.wait_for("lost")
     assert job.do("clean")["kept"] == [model]

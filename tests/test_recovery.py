@@ -18,12 +18,11 @@ import psutil
 import pytest
 
 import lambdaml
-from lambdaml.algorithms import ALGORITHMS
 from lambdaml.jobs.launcher import reference_event
 from tests.support import servers
 from tests.support.channels import keys_in
 from tests.support.gang import cli_json, workers_of
-from tests.support.jobs import STEPS, WORKERS, Job
+from tests.support.jobs import STEPS, SYNCHRONOUS, WORKERS, Job
 from tests.support.servers import wait_until
 
 EVERY_ROUND = 1e-6
@@ -36,7 +35,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(200 if chaos else 4))
     elif "job" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("one_algorithm"):
         everyone = chaos or metafunc.definition.get_closest_marker("each_algorithm")
-        metafunc.parametrize("algorithm", list(ALGORITHMS) if everyone else ["grad-avg"])
+        metafunc.parametrize("algorithm", SYNCHRONOUS if everyone else ["grad-avg"])
 
 
 def kill(at, rank, **more):
@@ -121,7 +120,7 @@ def test_a_rank_is_killed_during_hand_over_with_no_command_watching(job, fault):
     job.check_same(job.wait_for("succeeded"))
 
 
-@pytest.mark.parametrize("kind", ["s3", "redis", "memcached", "dynamodb"])
+@pytest.mark.parametrize("kind", ["s3", "redis", "memcached", "dynamodb", "thrift"])
 def test_a_kill_on_each_channel(job, channel_url, kind):
     job.script.set(kill("sent 12", 1))
     job.check_same(job.run(channel=(url := channel_url(kind)), checkpoint_every=EVERY_ROUND))
@@ -228,7 +227,7 @@ def test_local_workers_are_really_killed_at_their_lifetime(job):
     assert "at its time limit" in job.log()
 
 
-@pytest.mark.parametrize("kind", ["redis", "memcached"])
+@pytest.mark.parametrize("kind", ["redis", "memcached", "thrift"])
 def test_a_cache_restarts_empty(job, request, channel_url, kind):
     url, server = channel_url(kind), request.getfixturevalue(f"{kind}_server")
     job.script.set({"do": "freeze", "at": "step 4", "rank": 1})
@@ -294,7 +293,7 @@ def test_the_store_stays_bounded_over_10000_rounds(job):
 
 def test_a_random_schedule_of_faults(seed, tmp_path, channel_url):
     chance = random.Random(seed)
-    algorithm = list(ALGORITHMS)[seed % len(ALGORITHMS)]
+    algorithm = SYNCHRONOUS[seed % len(SYNCHRONOUS)]
     # Each of these is reached by its rank sooner or later, whatever else happens.
     anyone = ["start", "sent 0", "sent 3", "sent 6", "step 0", "step 2", "step 4", r"writing .*\.heartbeat\.json"]
     leader = [

@@ -42,6 +42,13 @@ def memcached_tls(certificates):
 
 
 @pytest.fixture(scope="module")
+def thrift_tls(certificates):
+    token = {"LAMBDAML_CHANNEL_PASSWORD": "token"}
+    with servers.thrift_server("--tls-cert", certificates[1], environment=token) as server:
+        yield f"thrift://:token@127.0.0.1:{server.port}?ca={certificates[0]}"
+
+
+@pytest.fixture(scope="module")
 def redis_cluster(tmp_path_factory):
     with ExitStack() as stack:
         nodes = []
@@ -61,7 +68,7 @@ def buckets(make_bucket):
     return f"s3://{make_bucket()},{make_bucket()},{make_bucket()}/spread"
 
 
-@pytest.fixture(params=[*CHANNELS, "buckets", "rediss", "redis_cluster", "memcached_tls"])
+@pytest.fixture(params=[*CHANNELS, "buckets", "rediss", "redis_cluster", "memcached_tls", "thrift_tls"])
 def url(request, channel_url):
     return channel_url(request.param) if request.param in CHANNELS else request.getfixturevalue(request.param)
 
@@ -264,13 +271,13 @@ def test_the_password_may_come_from_the_environment(rediss, monkeypatch):
         assert store.put_if_absent("from-environment", b"")
 
 
-@pytest.mark.parametrize("name", ["rediss", "memcached_tls"])
+@pytest.mark.parametrize("name", ["rediss", "memcached_tls", "thrift_tls"])
 def test_an_unknown_certificate_is_refused(request, name):
     with pytest.raises(StoreError, match="not trusted"):
-        open_store(request.getfixturevalue(name).partition("ca=")[0])
+        open_store(request.getfixturevalue(name).partition("ca=")[0] + "tls=true" * (name == "thrift_tls"))
 
 
-@pytest.mark.parametrize("kind", ["redis", "memcached"])
+@pytest.mark.parametrize("kind", ["redis", "memcached", "thrift"])
 def test_a_cache_that_restarts_is_reached_again(request, channel_url, kind):
     with open_store(channel_url(kind)) as store:
         store.put("key", b"before")

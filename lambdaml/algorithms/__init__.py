@@ -8,9 +8,11 @@ class Entry(NamedTuple):
     cls: str
     options: tuple[str, ...]
     takes_l1: bool
+    asynchronous: bool = False
 
 
 SGD_OPTIONS = ("epochs", "batch_size", "lr", "momentum", "lr_schedule", "lr_decay", "lr_step")
+_ASYNC_OPTIONS = (*SGD_OPTIONS, "local_steps", "staleness")
 SCHEDULES = ("constant", "step", "exponential")
 
 ALGORITHMS = {
@@ -19,4 +21,7 @@ ALGORITHMS = {
     "grad-avg": Entry("grad_avg", "GradAvg", SGD_OPTIONS, takes_l1=False),
     "model-avg": Entry("model_avg", "ModelAvg", (*SGD_OPTIONS, "local_steps"), takes_l1=False),
     "admm": Entry("admm", "Admm", ("tol", "rho"), takes_l1=True),
+    "async": Entry("async_sgd", "AsyncSgd", _ASYNC_OPTIONS, takes_l1=False, asynchronous=True),
+    "async-easgd": Entry("async_easgd", "AsyncEasgd", (*_ASYNC_OPTIONS, "alpha"), takes_l1=False, asynchronous=True),
 }
+ASYNCHRONOUS = frozenset(name for name, entry in ALGORITHMS.items() if entry.asynchronous)

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lambdaml.algorithms.base import Algorithm, State, soft_threshold
+from lambdaml.algorithms.base import State, Synchronous, soft_threshold
 from lambdaml.algorithms.descent import Problem
 from lambdaml.algorithms.lbfgs import Lbfgs
 from lambdaml.algorithms.newton import Newton, hessian_is_cheap
@@ -22,7 +22,7 @@ def _dot(a: Vector, b: Vector) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Admm(Algorithm):
+class Admm(Synchronous):
     """Each worker minimises its loss plus ``rho/2 |x - z + u|^2``; ``z = prox(mean(x + u))``; ``u += x - z``.
 
     A round all-reduces one vector. The penalties act only in the prox, so L1 gives exact zeros. It reaches

@@ -31,7 +31,7 @@ class State:
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
-    """A frozen configuration with ``init`` and ``round``. It sees no key and no clock."""
+    """A frozen configuration whose methods turn one state into the next. It sees no key and no clock."""
 
     replicated: ClassVar[bool] = True  # every rank has the same state
     exact_loss: ClassVar[bool] = False  # ``state.loss`` is the objective at ``state.model``
@@ -41,13 +41,16 @@ class Algorithm(ABC):
     def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
         """The state that starts from this model, with this many epochs done."""
 
+    def finished(self, state: State) -> bool:
+        """Whether the work that was asked for is done."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synchronous(Algorithm):
     @abstractmethod
     def round(self, state: State, objective: Objective, group: Group) -> State:
         """A bounded amount of work. All ranks make the same collective calls in it, perhaps none."""
-
-    def finished(self, state: State) -> bool:
-        """Whether the work that was asked for is done. It must be the same on every rank."""
-        return False
 
 
 def soft_threshold(x: Vector, by: Vector) -> Vector:

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lambdaml.algorithms.base import Algorithm, State
+from lambdaml.algorithms.base import State, Synchronous
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.group import Group
 
@@ -29,7 +29,7 @@ class Problem:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Descent(Algorithm):
+class Descent(Synchronous):
     exact_loss: ClassVar[bool] = True
 
     tol: float  # stop when the objective is predicted to fall by less than this share

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lambdaml.algorithms.base import State
+from lambdaml.algorithms.base import State, Synchronous
 from lambdaml.algorithms.sgd import Sgd
 from lambdaml.models.objective import Objective
 from lambdaml.sync.group import Group
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradAvg(Sgd):
+class GradAvg(Sgd, Synchronous):
     """Synchronous SGD: ``x -= lr * mean gradient``, over the rows of all workers' batches.
 
     A round is one step and all-reduces one gradient. It equals one worker on the joined batches,

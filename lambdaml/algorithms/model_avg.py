@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from lambdaml.algorithms.base import State
+from lambdaml.algorithms.base import State, Synchronous
 from lambdaml.algorithms.sgd import Sgd
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.group import Group
@@ -15,7 +15,7 @@ _STEPS_AT_A_TIME = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelAvg(Sgd):
+class ModelAvg(Sgd, Synchronous):
     """Local SGD, or FedAvg: ``local_steps`` steps alone, by default an epoch, then the mean of the models.
 
     The mean weighs each worker by the rows that it has seen. One local step equals gradient averaging;

@@ -32,12 +32,12 @@ class Sgd(Algorithm):
         """Whether a worker takes steps on its own gradients only."""
         return False
 
+    def default_lr(self, objective: Objective, group: Group) -> float:
+        batches, rows = self.batches(objective), objective.largest_shard if self.steps_alone() else objective.total_rows
+        return objective.safe_lr(group, None if batches == 1 else rows // batches, local=self.steps_alone())
+
     def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
-        lr, batches = self.lr, self.batches(objective)
-        if lr is None:
-            rows = objective.largest_shard if self.steps_alone() else objective.total_rows
-            batch_rows = None if batches == 1 else rows // batches
-            lr = (1 - self.momentum) * objective.safe_lr(group, batch_rows, local=self.steps_alone())
+        lr, batches = self.lr or (1 - self.momentum) * self.default_lr(objective, group), self.batches(objective)
         state = State(model, step=epoch * batches, epoch=epoch)
         return state.remember(lr=lr, velocity=np.zeros(model.size if self.momentum else 0), seen=np.zeros(2))
 
@@ -69,14 +69,14 @@ class Sgd(Algorithm):
             gradient = velocity = self.momentum * velocity + gradient
         return x - lr * gradient, velocity
 
-    def take_local_steps(self, state: State, count: int, objective: Objective, rank: int) -> State:
+    def take_local_steps(self, state: State, count: int, objective: Objective, rank: int, weight: float = 1.0) -> State:
         """Move ``replica`` on this worker's batches, and add their loss and rows to ``unsent``."""
         x, velocity, unsent = state.memory["replica"], state.memory["velocity"], state.memory["unsent"]
         for step in range(state.step, state.step + count):
             loss, gradient, rows = self.batch_sums(x, step, objective, rank)
             if rows:
                 lr = self.rate(state, step // self.batches(objective))
-                x, velocity = self.descend(x, velocity, gradient / rows + objective.ridge * x, lr)
+                x, velocity = self.descend(x, velocity, gradient / (rows / weight) + objective.ridge * x, lr)
                 unsent = np.add(unsent, (loss, rows))
         return replace(state, step=state.step + count).remember(replica=x, velocity=velocity, unsent=unsent)
 

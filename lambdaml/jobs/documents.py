@@ -4,9 +4,12 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from lambdaml.algorithms import ASYNCHRONOUS
 from lambdaml.data.source import Source
 from lambdaml.formats import RECORD_FORMAT
 from lambdaml.jobs.options import Options
+
+VACANT = "vacant"
 
 
 class Site(Struct, frozen=True, kw_only=True):
@@ -59,6 +62,10 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     peak_mb: int = 0
     counts: dict[str, float] = {}
     report: Report | None = None
+    # In an asynchronous job, once it is set up:
+    replaceable: bool = False
+    tries: int = 0  # workers in a row that held this rank without making progress
+    reason: str = ""  # why it is vacant
 
 
 class RankState(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -90,6 +97,10 @@ class Marker(Struct, frozen=True, kw_only=True):
     counts: dict[str, float] = {}
     ranks: list[RankState] = []
     report: Report = field(default_factory=Report)
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.options.algorithm in ASYNCHRONOUS
 
     @property
     def workers(self) -> int:

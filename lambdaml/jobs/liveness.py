@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from lambdaml.errors import name_ranks
 from lambdaml.jobs import verdict
-from lambdaml.jobs.documents import Heartbeat, Marker
+from lambdaml.jobs.documents import VACANT, Heartbeat, Marker
 from lambdaml.jobs.launcher import Launcher
 from lambdaml.jobs.record import Record
+from lambdaml.jobs.vacancies import Vacancies
 
 
 def beat_interval(marker: Marker) -> float:
@@ -20,7 +21,8 @@ def looks_lost(marker: Marker, beats: Iterable[Heartbeat], launcher: Launcher) -
     if len(beats) < marker.workers and now - marker.time < marker.options.start_timeout:
         return False
     return all(
-        now - beat.time > marker.options.worker_timeout or launcher.known_death(marker.generation, beat.rank, beat)
+        now - beat.time > marker.options.worker_timeout
+        or (beat.state != VACANT and launcher.known_death(marker.generation, beat.rank, beat))
         for beat in beats
     )
 
@@ -32,7 +34,8 @@ class Watch:
     agree. Heartbeats come from a thread, so a worker that computes for long is not silent.
     """
 
-    def __init__(self, record: Record, marker: Marker, launcher: Launcher) -> None:
+    def __init__(self, record: Record, marker: Marker, launcher: Launcher, *, can_launch: bool = True) -> None:
+        self._vacancies = Vacancies(record, marker, launcher if can_launch else None)
         self._record, self._marker, self._launcher = record, marker, launcher
         self._began = time.monotonic()
         self._changed: dict[int, float] = {}
@@ -47,17 +50,30 @@ class Watch:
             if beat != self.beats.get(rank):
                 self.beats[rank], self._changed[rank] = beat, time.monotonic()
         for rank in ranks:
-            how = self._launcher.known_death(marker.generation, rank, self.beats.get(rank))
-            if rank in self.beats and asked - self._changed[rank] > marker.options.worker_timeout:
-                how = how or f"was silent for {marker.options.worker_timeout:g} s"
-            if how:
-                return verdict.go_on(record, marker, f"Rank {rank} {how}{self._likely_cause(rank)}")
+            if found := self._examine(rank, asked - self._changed.get(rank, asked)):
+                return found
         if set(ranks) - self.beats.keys() and asked - self._began > marker.options.start_timeout:
             return self._release()
         # The gang stops by itself at the deadline, with a checkpoint. This is for one that is stuck.
         if time.time() > marker.deadline + max(60.0, 2 * marker.options.worker_timeout):
             return verdict.end(record, marker, "stopped", verdict.OUT_OF_TIME)
         return None
+
+    def _examine(self, rank: int, silence: float) -> Marker | None:
+        marker, beat = self._marker, self.beats.get(rank)
+        if beat and beat.state == VACANT:
+            return self._vacancies.attend(beat, silence)
+        how = self._launcher.known_death(marker.generation, rank, beat)
+        if not how and silence <= marker.options.worker_timeout:
+            return None
+        how = how or f"was silent for {marker.options.worker_timeout:g} s"
+        return self.mourn(rank, f"Rank {rank} {how}{self._likely_cause(rank)}")
+
+    def mourn(self, rank: int, reason: str) -> Marker | None:
+        """Act on a death: replace that worker where that can be done, else the whole gang."""
+        if (beat := self.beats.get(rank)) and beat.replaceable:
+            return self._vacancies.declare(beat, reason)
+        return verdict.go_on(self._record, self._marker, reason)
 
     def _release(self) -> Marker | None:
         record, marker = self._record, self._marker

@@ -36,6 +36,7 @@ WHOLE = Rule(Annotated[int, Meta(ge=0, le=2**53)], "a whole number of 0 or more"
 _POSITIVE = Rule(Annotated[float, Meta(gt=0, le=1e300)], "a number above 0", "X")
 _WEIGHT = Rule(Annotated[float, Meta(ge=0, le=1e300)], "a number of 0 or more", "X")
 _FRACTION = Rule(Annotated[float, Meta(ge=0, lt=1)], "a number from 0 to below 1", "FRACTION")
+_SHARE = Rule(Annotated[float, Meta(gt=0, le=1)], "a number above 0 and up to 1", "X")
 _SECONDS = Rule(Annotated[float, Meta(gt=0, le=1e8)], "a number of seconds above 0", "SECONDS")
 _COLUMN = Rule(str, "a column's name or position", "COLUMN")
 COLUMNS = Rule(tuple[str, ...], "a list of columns", "COLUMN")
@@ -64,7 +65,7 @@ class Options:
     channel: str | None = _option(
         None,
         _PLACE,
-        "where messages go: a folder, s3://, redis[s]://, memcached:// or dynamodb:// (default: the store)",
+        "where messages go: a folder, s3://, redis[s]://, memcached://, dynamodb:// or thrift:// (default: the store)",
     )
     name: str | None = _option(None, TEXT, "the job's id (default: generated)")
     out: str | None = _option(None, _PLACE, "also copy the model to this file")
@@ -93,11 +94,15 @@ class Options:
     lr_schedule: str | None = _option(None, _one_of(*SCHEDULES), "SGD: how the rate falls (default: constant)")
     lr_decay: float | None = _option(
         None,
-        Rule(Annotated[float, Meta(gt=0, le=1)], "a number above 0 and up to 1", "X"),
+        _SHARE,
         "SGD: the schedule's factor (default: 0.9 an epoch; 0.1 for step)",
     )
     lr_step: int | None = _option(None, COUNT, "SGD: epochs between the step schedule's falls (default: 5)")
-    local_steps: int | None = _option(None, COUNT, "model-avg: steps between averages (default: an epoch)")
+    local_steps: int | None = _option(
+        None, COUNT, "model-avg, async: steps between exchanges (default: an epoch; async: 4)"
+    )
+    staleness: int | None = _option(None, COUNT, "async: the most updates by which a worker may lead (default: any)")
+    alpha: float | None = _option(None, _SHARE, "async-easgd: how far the centre moves to a replica (default: 0.5)")
     rho: float | None = _option(None, _POSITIVE, "admm: the first rho (default: 0.1)")
     pattern: str = _option("auto", _one_of(*PATTERNS), "the all-reduce's pattern")
 

@@ -62,6 +62,7 @@ class ProcessLauncher(Launcher):
     def __init__(self, password: str | None) -> None:
         self._password = password
         self._children: list[_Child] = []
+        self._claimed: set[int | None] = set()  # process ids that are past starting
 
     def launch(self, record: Record, marker: Marker, ranks: Sequence[int]) -> None:
         threads = str(max(1, count_cores() // marker.workers))
@@ -69,7 +70,11 @@ class ProcessLauncher(Launcher):
         if self._password:
             environment[PASSWORD_VARIABLE] = self._password
         self._forget_exited(before=marker.generation)
-        starting = {c.rank for c in self._children if c.generation == marker.generation and c.process.poll() is None}
+        starting = {
+            c.rank
+            for c in self._children
+            if c.generation == marker.generation and c.process.poll() is None and c.process.pid not in self._claimed
+        }
         for rank in (rank for rank in ranks if rank not in starting):
             expires = time.time() + (marker.options.lifetime or DEFAULT_LIFETIME)
             event = json.dumps(reference_event(record, marker, rank))
@@ -97,6 +102,7 @@ class ProcessLauncher(Launcher):
             self._children.append(_Child(marker.generation, rank, process, output))
 
     def known_death(self, generation: int, rank: int, beat: Heartbeat | None) -> str | None:
+        self._claimed.add(beat.pid if beat else None)
         for child in self._children:
             mine = child.process.pid == beat.pid if beat else (child.generation, child.rank) == (generation, rank)
             if mine and (status := child.process.poll()):

@@ -11,7 +11,7 @@ messages/NAME/RUN/G/...                     in the channel
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 import msgspec
@@ -134,6 +134,16 @@ class Record:
 
     def beat(self, generation: int, beat: Heartbeat) -> None:
         self.store.put(self.rank_key(generation, beat.rank), msgspec.json.encode(beat))
+
+    def swap_beat(self, generation: int, beat: Heartbeat, if_standing: Callable[[Heartbeat], bool]) -> Heartbeat | None:
+        """Replace the rank's heartbeat, atomically, if it meets the condition. Returns the one that was replaced."""
+        key = self.rank_key(generation, beat.rank)
+        while found := self.store.get_versioned(key):
+            if not if_standing(standing := self._decode(key, found[0], Heartbeat)):
+                break
+            if self.store.compare_and_swap(key, found[1], msgspec.json.encode(beat)):
+                return standing
+        return None
 
     def heartbeats(self, generation: int, ranks: Iterable[int]) -> dict[int, Heartbeat]:
         found = self.store.get_many([self.rank_key(generation, rank) for rank in ranks])

@@ -67,7 +67,9 @@ def end(
     ranks = [rank if rank.state == "unstarted" else replace(rank, state=state) for rank in verdict.ranks]
     if report is None or state == "stopped":
         verdict = replace(verdict, checkpoint=next(iter(record.checkpoints()), None))
-    return _propose(record, replace(verdict, ranks=ranks), tidy=report is None or marker.gangs > 1)
+    return _propose(
+        record, replace(verdict, ranks=ranks), tidy=report is None or marker.gangs > 1 or marker.is_asynchronous
+    )
 
 
 def go_on(record: Record, marker: Marker, reason: str, *, report: Report | None = None) -> Marker:

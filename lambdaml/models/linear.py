@@ -12,7 +12,7 @@ from lambdaml.errors import InputError
 from lambdaml.models.losses import loss_of
 from lambdaml.models.model import Model, count_outputs
 from lambdaml.models.objective import Objective, Vector
-from lambdaml.models.scaling import Scaling, measure
+from lambdaml.models.scaling import Moments, Scaling
 from lambdaml.sync.group import Group
 
 _POWER_ITERATIONS = 6
@@ -21,14 +21,14 @@ _NOISE_MARGIN = 16
 
 
 class LinearObjective(Objective):
-    """``x`` holds, for each output, the scaled weights and then the intercept. Making one takes two rounds."""
+    """``x`` holds, for each output, the scaled weights and then the intercept."""
 
     def __init__(
         self,
         kind: str,
         schema: Schema,
         data: Dataset,
-        group: Group,
+        moments: Moments,
         *,
         l2: float | None = None,
         l1: float = 0.0,
@@ -37,7 +37,8 @@ class LinearObjective(Objective):
         self._kind, self._schema, self._data = kind, schema, data
         self._shape = (count_outputs(schema), schema.features + 1)
         self._loss = loss_of(kind, self._shape[0])
-        self._moments = measure(data, group)
+        self._moments = moments
+        self.shard_rows = moments.shard_rows
         self.size = self._shape[0] * self._shape[1]
         self.rows = data.rows
         self.total_rows = sum(self._moments.shard_rows)

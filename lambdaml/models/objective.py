@@ -20,6 +20,7 @@ class Objective(ABC):
     size: int
     rows: int
     total_rows: int
+    shard_rows: list[int]
     largest_shard: int
     ridge: Vector  # each coordinate's L2 weight
     lasso: Vector | None  # and its L1 weight

@@ -10,6 +10,7 @@ import numpy as np
 from lambdaml.algorithms.base import State
 from lambdaml.errors import InputError
 from lambdaml.formats import CHECKPOINT_FORMAT, NewerFormat, decode_versioned
+from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.record import MANIFEST, Record, checkpoint_order
 from lambdaml.models import tensor_file
 from lambdaml.models.objective import Vector
@@ -34,6 +35,12 @@ class Snapshot(NamedTuple):
     progress: Progress
     state: State
     best_model: Vector | None
+
+
+class Restored(NamedTuple):
+    name: str
+    workers: int  # that wrote it
+    snapshot: Snapshot
 
 
 class _Manifest(msgspec.Struct, kw_only=True):
@@ -76,73 +83,85 @@ def _unpack(data: bytes) -> tuple[State, Vector | None]:
 
 
 class Checkpoints:
-    """Each rank writes its state; then rank 0 commits them with a manifest. The last two good ones are kept."""
+    """States are written first, and a manifest then commits them. The last two good ones are kept."""
 
-    def __init__(self, record: Record, generation: int, group: Group, log: Callable[[str], None]) -> None:
-        self._record, self._generation, self._group, self._log = record, generation, group, log
-        self._folder = f"{record.folder}checkpoints/"
+    def __init__(self, record: Record, marker: Marker, log: Callable[[str], None], restored: str | None = None) -> None:
+        self._record, self._marker, self._log = record, marker, log
         self._count = 0
-        self._last: str | None = None
+        self._last = restored
 
-    def save(self, snapshot: Snapshot, *, replicated: bool) -> None:
-        store, group = self._record.store, self._group
+    def save(self, snapshot: Snapshot, group: Group, *, replicated: bool) -> None:
+        """Each rank writes its state, and rank 0 commits."""
         self._count += 1
-        name, digest = f"{self._generation}-{self._count}", ""
-        if group.rank == 0 or not replicated:
-            data = _pack(snapshot.state, snapshot.best_model)
-            store.put(f"{self._folder}{name}/{group.rank}.safetensors", data)
-            digest = _digest(data)
+        name = f"{self._marker.generation}-{self._count}"
+        digest = self._write(name, group.rank, snapshot) if group.rank == 0 or not replicated else ""
         digests = [found.decode() for found in gather_bytes(group, digest.encode()) if found]
         if group.rank == 0:
-            manifest = _Manifest(workers=group.workers, digests=digests, progress=snapshot.progress)
-            manifest.digest = _seal(msgspec.json.encode(manifest))
-            store.put(f"{self._folder}{name}/{MANIFEST}", msgspec.json.encode(manifest))
-            self._prune(name)
-            self._log(f"Checkpoint {name}, at step {snapshot.state.step}.")
+            self._commit(name, snapshot, digests)
         self._last = name
 
-    def restore(self) -> tuple[Snapshot, int] | None:
-        """The newest checkpoint that every rank can read, and the number of workers that wrote it."""
-        group = self._group
-        own = [name for name in self._record.checkpoints() if self._is_earlier(name)] if group.rank == 0 else []
-        for name in gather_bytes(group, " ".join(own).encode())[0].decode().split():
-            found = self._read(name)
-            if group.all_reduce(np.array(found is not None), "min"):
-                self._last = name
-                self._log(f"Going on from checkpoint {name}.")
-                return found
-            self._log(f"Checkpoint {name} is damaged, and is passed over.")
-        return None
+    def save_alone(self, snapshot: Snapshot, number: int) -> None:
+        """For a state that is all there is to save. Later states must have higher numbers."""
+        name = f"{self._marker.generation}-{number}"
+        if name not in (committed := self._record.checkpoints()):
+            self._last = next(iter(committed), None)
+            self._commit(name, snapshot, [self._write(name, 0, snapshot)])
 
-    def _is_earlier(self, name: str) -> bool:
-        return checkpoint_order(name)[0] < self._generation
+    def _write(self, name: str, rank: int, snapshot: Snapshot) -> str:
+        data = _pack(snapshot.state, snapshot.best_model)
+        self._record.store.put(_key(self._record, name, f"{rank}.safetensors"), data)
+        return _digest(data)
 
-    def _read(self, name: str) -> tuple[Snapshot, int] | None:
-        store, key = self._record.store, f"{self._folder}{name}/{MANIFEST}"
-        text = store.get(key) or b""
-        try:
-            manifest = decode_versioned(text, _Manifest, CHECKPOINT_FORMAT, f"The checkpoint {store.url_of(key)}")
-        except NewerFormat:
-            raise
-        except InputError:
-            return None
-        if manifest.digest != _seal(text):
-            return None
-        rank = self._group.rank if len(manifest.digests) == self._group.workers else 0
-        data = store.get(f"{self._folder}{name}/{rank}.safetensors")
-        if data is None or _digest(data) != manifest.digests[rank]:
-            return None
-        return Snapshot(manifest.progress, *_unpack(data)), manifest.workers
+    def _commit(self, name: str, snapshot: Snapshot, digests: list[str]) -> None:
+        manifest = _Manifest(workers=self._marker.workers, digests=digests, progress=snapshot.progress)
+        manifest.digest = _seal(msgspec.json.encode(manifest))
+        self._record.store.put(_key(self._record, name, MANIFEST), msgspec.json.encode(manifest))
+        self._prune(name)
+        self._log(f"Checkpoint {name}, in epoch {snapshot.state.epoch + 1}.")
 
     def _prune(self, newest: str) -> None:
-        store = self._record.store
-        names = {entry.key: entry.key.split("/")[-2] for entry in store.entries(self._folder)}
-        old = [
-            key
-            for key, name in names.items()
-            if name != self._last and checkpoint_order(name) < checkpoint_order(newest)
-        ]
+        store, generation = self._record.store, self._marker.generation
+        names = {entry.key: entry.key.split("/")[-2] for entry in store.entries(f"{self._record.folder}checkpoints/")}
+        # One of this generation without a manifest is still being written.
+        settled = {
+            name for key, name in names.items() if key.endswith(MANIFEST) or checkpoint_order(name)[0] < generation
+        }
+        doomed = {name for name in settled - {self._last} if checkpoint_order(name) < checkpoint_order(newest)}
         # Once there is a verdict, the next generation may be reading them.
-        if old and self._record.marker(self._generation + 1) is None:
-            store.delete([key for key in old if key.endswith(MANIFEST)])
-            store.delete([key for key in old if not key.endswith(MANIFEST)])
+        if doomed and self._record.marker(generation + 1) is None:
+            store.delete([_key(self._record, name, MANIFEST) for name in doomed])
+            store.delete([key for key, name in names.items() if name in doomed and not key.endswith(MANIFEST)])
+
+
+def restore(record: Record, generation: int, group: Group, log: Callable[[str], None]) -> Restored | None:
+    """The newest checkpoint of an earlier generation that every rank can read."""
+    own = [name for name in record.checkpoints() if checkpoint_order(name)[0] < generation] if group.rank == 0 else []
+    for name in gather_bytes(group, " ".join(own).encode())[0].decode().split():
+        found = _read(record, name, group)
+        if group.all_reduce(np.array(found is not None), "min"):
+            log(f"Going on from checkpoint {name}.")
+            return found
+        log(f"Checkpoint {name} is damaged, and is passed over.")
+    return None
+
+
+def _read(record: Record, name: str, group: Group) -> Restored | None:
+    store, key = record.store, _key(record, name, MANIFEST)
+    text = store.get(key) or b""
+    try:
+        manifest = decode_versioned(text, _Manifest, CHECKPOINT_FORMAT, f"The checkpoint {store.url_of(key)}")
+    except NewerFormat:
+        raise
+    except InputError:
+        return None
+    if manifest.digest != _seal(text):
+        return None
+    rank = group.rank if len(manifest.digests) == group.workers else 0
+    data = store.get(_key(record, name, f"{rank}.safetensors"))
+    if data is None or _digest(data) != manifest.digests[rank]:
+        return None
+    return Restored(name, manifest.workers, Snapshot(manifest.progress, *_unpack(data)))
+
+
+def _key(record: Record, name: str, file: str) -> str:
+    return f"{record.folder}checkpoints/{name}/{file}"

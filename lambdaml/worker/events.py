@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from lambdaml.algorithms import ASYNCHRONOUS
 from lambdaml.errors import InputError
 from lambdaml.jobs.options import WHOLE, Options, convert, parse_options
 from lambdaml.worker import prototype
@@ -54,7 +55,8 @@ def read_options(event: dict[str, Any], algorithm: str | None) -> tuple[Options,
     for key in _COMMAND_ONLY:
         if key in event:
             raise InputError(f"The key {key!r} belongs to the command line, not to an event. Remove it.")
-    if algorithm and event.get("algorithm", algorithm) != algorithm:
+    asked = event.get("algorithm") or algorithm
+    if algorithm and asked != algorithm and not {str(asked), algorithm} <= ASYNCHRONOUS:
         raise InputError(
             f"The key 'algorithm' is {event['algorithm']!r}, but this handler runs {algorithm}. "
             "Remove the key, or invoke handlers.worker."

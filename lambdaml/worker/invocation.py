@@ -1,5 +1,6 @@
 """One call of a handler: where it runs, how long it has, and what it has used."""
 
+import copy
 import os
 import platform
 import sys
@@ -34,6 +35,7 @@ class Invocation:
         self.lifetime: float = remaining() / 1000 if remaining else 1e8
         # Not the request id: Lambda's retries of an event share that.
         self._token = new_token()
+        self._is_guest = False
         self.on_lambda = "AWS_LAMBDA_FUNCTION_NAME" in os.environ and hasattr(context, "invoked_function_arn")
         worker = os.environ.get("LAMBDAML_WORKER")
         self.site = Site(function=worker or context.invoked_function_arn) if self.on_lambda else Site()
@@ -41,6 +43,12 @@ class Invocation:
         self._gigabytes = int(context.memory_limit_in_mb) / 1024 if self.on_lambda else 0.0
         # In a VPC without a route to Lambda, an invoke would only hang.
         self.can_launch = os.environ.get("LAMBDAML_SELF_INVOKE") != "false"
+
+    def lend(self) -> "Invocation":
+        """The same invocation, acting for another rank as well. Its time is billed only once."""
+        guest = copy.copy(self)
+        guest.meter, guest._token, guest._is_guest = Meter(), new_token(), True
+        return guest
 
     def shorten(self, lifetime: float | None) -> None:
         self.lifetime = min(self.lifetime, lifetime or self.lifetime)
@@ -50,8 +58,8 @@ class Invocation:
 
     def heartbeat(self, rank: int) -> Heartbeat:
         seconds, now = time.monotonic() - self._started, time.time()
-        counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: seconds}
-        if self.on_lambda:
+        counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: 0 if self._is_guest else seconds}
+        if self.on_lambda and not self._is_guest:
             architecture = "arm64" if platform.machine() == "aarch64" else "x86_64"
             counts |= {
                 "lambda.invocations": 1,

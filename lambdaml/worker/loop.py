@@ -1,4 +1,4 @@
-"""The one training loop: when to go on, to checkpoint, to hand over and to end."""
+"""The training loop of every synchronous algorithm: when to go on, to checkpoint, to hand over and to end."""
 
 import time
 from typing import Literal, NamedTuple
@@ -18,9 +18,14 @@ _CONVERGED = "It converged."
 
 
 class Outcome(NamedTuple):
-    state: Literal["running", "succeeded", "stopped"]  # running: the next generation takes over
+    state: Literal["running", "vacant", "succeeded", "stopped"]  # the first two: a generation, or a worker, takes over
     reason: str
     report: Report
+
+
+def out_of_rounds(rounds: int) -> tuple[str, str]:
+    """The reason, and the warning."""
+    return "It used all its rounds.", f"It had not converged after {rounds} rounds. Resume it with more --max-rounds."
 
 
 class Loop:
@@ -54,8 +59,7 @@ class Loop:
             if trainer.algorithm.finished(trainer.state):
                 return self._finish("succeeded", f"It ran its {trainer.state.epoch} epochs.")
             if self._most_rounds and trainer.progress.algorithm_rounds >= self._most_rounds:
-                warning = f"It had not converged after {self._most_rounds} rounds. Resume it with more --max-rounds."
-                return self._finish("succeeded", "It used all its rounds.", warning)
+                return self._finish("succeeded", *out_of_rounds(self._most_rounds))
             if outcome := self._act_on_signals():
                 return outcome
             self._monitor.check()

@@ -2,16 +2,19 @@
 
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from lambdaml.errors import LambdaMLError
-from lambdaml.jobs.documents import Marker, Report
+from lambdaml.jobs.documents import VACANT, Heartbeat, Marker, Report
 from lambdaml.jobs.launcher import Launcher
 from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
+from lambdaml.jobs.vacancies import Vacancies
 from lambdaml.stores.passwords import scrub
 from lambdaml.worker.invocation import Invocation
 
@@ -19,7 +22,7 @@ _MOST_LOG_LINES = 500
 
 
 class Superseded(Exception):
-    """This generation has its verdict, so the worker has nothing left to do."""
+    """This generation has its verdict, or another has this rank, so the worker has nothing left to do."""
 
 
 class Monitor:
@@ -27,7 +30,8 @@ class Monitor:
 
     def __init__(self, record: Record, marker: Marker, rank: int, invocation: Invocation, launcher: Launcher) -> None:
         self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
-        self._watch = Watch(record, marker, launcher)
+        self._watch = Watch(record, marker, launcher, can_launch=invocation.can_launch)
+        self._vacancies = Vacancies(record, marker, launcher if invocation.can_launch else None)
         self._interval = beat_interval(marker)
         self._tick = min(1.0 if record.is_remote else 0.2, self._interval)
         self._lines: list[str] = []
@@ -41,9 +45,38 @@ class Monitor:
         self.report: Report | None = None
         self.stop_requested = False
         self.verdict: Marker | None = None
+        self.on_absence: Callable[[int], None] | None = None  # called once if the next rank is late to start
+        self.replaceable = False
+        self.tries = 0
+        self._inherited: dict[str, float] = {}  # what this rank's earlier workers used
+        self._log_kind = "log"
+        self._began = time.monotonic()
+        self._has_lost_rank = False
+
+    def claim(self) -> bool:
+        """Take the rank, if it is new or vacant."""
+        record, generation, beat = self._record, self._marker.generation, self._invocation.heartbeat(self._rank)
+        if record.claim(generation, beat):
+            return True
+        old = record.heartbeats(generation, [self._rank]).get(self._rank) if self._marker.is_asynchronous else None
+        if old is None or old.state != VACANT:
+            return False
+        self.replaceable, self.tries, self._inherited, self.report = True, old.tries, old.counts, old.report
+        self._log_kind = f"{beat.time:.3f}.log"
+        self.log(f"Takes the rank over. {old.reason}")
+        return record.swap_beat(generation, self._heartbeat(), lambda standing: standing == old) is not None
+
+    def vacate(self, reason: str) -> Marker | None:
+        """Give the rank to a new worker. Call it after the thread has ended."""
+        self.save_log()
+        return self._vacancies.declare(self.beat(), reason)
+
+    def await_verdict(self, seconds: float) -> None:
+        self.verdict = self.verdict or self._record.marker(self._marker.generation + 1, seconds, seconds)
+        self.check()
 
     def check(self) -> None:
-        if self.verdict:
+        if self.verdict or self._has_lost_rank:
             raise Superseded
 
     def log(self, message: str) -> None:
@@ -55,17 +88,33 @@ class Monitor:
                 flush=True,
             )
 
-    def beat(self) -> None:
+    def beat(self) -> Heartbeat:
         with self._writing:
-            state, report = sent = self.state, self.report
-            beat = replace(self._invocation.heartbeat(self._rank), state=state, report=report)
-            self._record.beat(self._marker.generation, beat)
-            self._sent, self._last_beat = sent, time.monotonic()
+            beat, record, generation = self._heartbeat(), self._record, self._marker.generation
+            if not self._marker.is_asynchronous:
+                record.beat(generation, beat)
+            elif not record.swap_beat(generation, beat, lambda old: old.token == beat.token and old.state != VACANT):
+                self._has_lost_rank = True
+            self._sent, self._last_beat = (beat.state, beat.report), time.monotonic()
+            return beat
+
+    def _heartbeat(self) -> Heartbeat:
+        own = self._invocation.heartbeat(self._rank)
+        counts: Any = Counter(own.counts)
+        counts.update(self._inherited)
+        return replace(
+            own,
+            state=self.state,
+            report=self.report,
+            counts=dict(counts),
+            replaceable=self.replaceable,
+            tries=self.tries,
+        )
 
     def save_log(self) -> None:
         with self._writing:
             if (lines := self._lines) and lines[-1] is not self._saved_line:
-                key = self._record.rank_key(self._marker.generation, self._rank, "log")
+                key = self._record.rank_key(self._marker.generation, self._rank, self._log_kind)
                 self._record.store.put(key, "\n".join(lines).encode(errors="replace"))
                 self._saved_line = lines[-1]
 
@@ -78,13 +127,13 @@ class Monitor:
         self._thread.join()
 
     def _run(self) -> None:
-        while not self.verdict and not self._closing.wait(self._tick):
+        while not (self.verdict or self._has_lost_rank) and not self._closing.wait(self._tick):
             with suppress(LambdaMLError):  # if the store stays away, our silence tells the others
                 self._look_and_beat()
 
     def _look_and_beat(self) -> None:
         record, marker = self._record, self._marker
-        self.verdict = record.marker(marker.generation + 1)
+        self.verdict = self.verdict or record.marker(marker.generation + 1)
         if self.verdict:
             return
         is_due = time.monotonic() - self._last_beat >= self._interval - self._tick / 2
@@ -92,7 +141,12 @@ class Monitor:
             self.beat()
         if is_due:
             self.save_log()
-        if self._rank == 0 and not self.stop_requested:
+        if (self._rank == 0 or self.replaceable) and not self.stop_requested:
             self.stop_requested = record.stop_requested(marker)
-        if is_due or not record.is_remote:
-            self.verdict = self._watch.look({(self._rank + 1) % marker.workers} - {self._rank})
+        should_look = marker.workers > 1 and (is_due or not record.is_remote)
+        ranks = [(self._rank + 1) % marker.workers] if should_look else []
+        self.verdict = self._watch.look(ranks) or self.verdict
+        grace = min(marker.options.worker_timeout, marker.options.start_timeout / 2)
+        if self.on_absence and ranks and not self._watch.beats and time.monotonic() - self._began > grace:
+            on_absence, self.on_absence = self.on_absence, None
+            on_absence(ranks[0])

@@ -15,6 +15,7 @@ from lambdaml.data.source import DataFile, Source
 from lambdaml.data.tagged import describe_tagged
 from lambdaml.errors import InputError, StoreError
 from lambdaml.jobs.options import COUNT, RULES, TEXT, WHOLE, convert
+from lambdaml.rpc import DEFAULT_PORT
 from lambdaml.stores import Address, open_store
 
 # Each name that we use, and the prototype's spellings of it.
@@ -33,8 +34,8 @@ _ALIASES = {
 _NAMES = {spelling: name for name, spellings in _ALIASES.items() for spelling in spellings}
 _TEXTS = "bucket file tmp_bucket merged_bucket tmp_bucket_prefix merged_bucket_prefix elasticache pos_tag dataset_type"
 _RULES = (
-    dict.fromkeys([*_TEXTS.split(), "optim", "sync_mode"], TEXT)
-    | dict.fromkeys(["features", "classes", "num_buckets"], COUNT)
+    dict.fromkeys([*_TEXTS.split(), "optim", "sync_mode", "host"], TEXT)
+    | dict.fromkeys(["features", "classes", "num_buckets", "port"], COUNT)
     | {name: RULES[name] for name in _ALIASES if name in RULES}
     | {"rank": WHOLE, "model": TEXT}
 )
@@ -105,8 +106,6 @@ def _from_notification(event: dict[str, Any]) -> dict[str, Any]:
 def _rename(event: dict[str, Any]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for spelling, value in event.items():
-        if spelling in ("host", "port"):
-            raise InputError(f"The key {spelling!r} names a parameter server, which this version does not have.")
         name = "file" if spelling == "name" and "bucket" in event else _NAMES.get(spelling, spelling)
         if value is not None or name == "bucket":
             value = convert(f"The key {spelling!r}", value, _RULES[name]) if name in _RULES else value
@@ -127,6 +126,8 @@ def _place(keys: dict[str, Any], bucket: str) -> None:
         channel = f"s3://{','.join(f'{prefix}-{number}' for number in range(keys.pop('num_buckets')))}/{_OUR_FOLDER}"
     if cache := keys.pop("elasticache", None):
         channel, merged = _find_cache(cache, merged), None  # beside a cache, it is only a prefix
+    if host := keys.pop("host", None):
+        channel = f"thrift://{host}:{keys.pop('port', DEFAULT_PORT)}"
     keys.setdefault("channel", channel or os.environ.get("LAMBDAML_CHANNEL") or None)
     keys.setdefault("store", os.environ.get("LAMBDAML_STORE") or f"s3://{merged or bucket}/{_OUR_FOLDER}")
 
@@ -156,13 +157,19 @@ def _choose_training(keys: dict[str, Any], algorithm: str | None) -> None:
     keys.pop("dataset_type", None)  # dense or sparse follows from the data
     if "model" in keys:
         keys["model"] = _MODELS.get(keys["model"], keys["model"])
-    if optim := keys.pop("optim", None):
-        if algorithm not in (None, optim.replace("_", "-")):
-            raise InputError(f"The key 'optim' is {optim!r}, but this handler runs {algorithm}. Invoke that one's.")
-        keys["algorithm"] = algorithm = optim.replace("_", "-")
-    if mode := keys.pop("sync_mode", None):
-        if mode not in _PATTERNS:
-            raise InputError(f"The key 'sync_mode' must be {' or '.join(_PATTERNS)} in this version, not {mode!r}.")
+    optim, mode = keys.pop("optim", "").replace("_", "-"), keys.pop("sync_mode", None)
+    if mode not in (None, "async", *_PATTERNS):
+        raise InputError(f"The key 'sync_mode' must be reduce, reduce_scatter or async, not {mode!r}.")
+    # The prototype's asynchronous mode came with either kind of averaging.
+    if (mode == "async" or algorithm == "async") and optim in ("", "grad-avg", "model-avg"):
+        optim = "async"
+    if algorithm and mode and (mode == "async") != (algorithm == "async"):
+        raise InputError(f"The key 'sync_mode' is {mode!r}, but this handler runs {algorithm}. Invoke another.")
+    if algorithm and optim not in ("", algorithm):
+        raise InputError(f"The key 'optim' is {optim!r}, but this handler runs {algorithm}. Invoke that one's.")
+    if algorithm := optim or algorithm:
+        keys.setdefault("algorithm", algorithm)
+    if mode in _PATTERNS:
         keys["pattern"] = _PATTERNS[mode]
     if algorithm == "admm":
         # These tuned the prototype's local SGD. Here the local problem is solved to its optimum.

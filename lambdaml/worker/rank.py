@@ -2,32 +2,39 @@
 
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from lambdaml.errors import InputError, LambdaMLError, StoreUnavailable, SyncError
 from lambdaml.jobs import verdict
-from lambdaml.jobs.documents import Marker
+from lambdaml.jobs.documents import VACANT, Marker, Report
 from lambdaml.jobs.launcher import Starter
 from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.sites import launcher_for
 from lambdaml.stores import open_store
 from lambdaml.stores.passwords import scrub
+from lambdaml.sync.centre import Centre, open_centre
 from lambdaml.sync.group import Group
 from lambdaml.sync.mailbox import Mailbox
+from lambdaml.worker.elastic import ElasticLoop
 from lambdaml.worker.invocation import Invocation
 from lambdaml.worker.loop import Loop, Outcome
 from lambdaml.worker.monitor import Monitor, Superseded
 from lambdaml.worker.pace import Pace
+from lambdaml.worker.seat import furnish, take_over
 from lambdaml.worker.trainer import Trainer
 
 _LAST_MOMENT = 0.25  # seconds that an invocation keeps for returning
 
 
 class Rank:
-    def __init__(self, record: Record, marker: Marker, rank: int, invocation: Invocation) -> None:
+    def __init__(
+        self, record: Record, marker: Marker, rank: int, invocation: Invocation, *, is_guest: bool = False
+    ) -> None:
+        self._is_guest = is_guest
         self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
         self._launcher = launcher_for(marker.site, invocation.password)
 
@@ -37,73 +44,86 @@ class Rank:
         if marker.state != "running" or self._rank >= marker.workers:
             return marker
         invocation.shorten(marker.options.lifetime)
-        if record.claim(marker.generation, invocation.heartbeat(self._rank)):
-            with Monitor(record, marker, self._rank, invocation, self._launcher) as monitor:
-                following = self._work(monitor)
-        elif (found := self._stand_by()) is None:
-            return marker
-        else:
-            following = found
-        self._launch(following)
-        return following
+        monitor = Monitor(record, marker, self._rank, invocation, self._launcher)
+        if self._is_guest:
+            return (self._work(monitor) if monitor.claim() else None) or marker
+        if following := self._work(monitor) if monitor.claim() else self._stand_by():
+            self._launch(following)
+        return following or marker
 
     def _stand_by(self) -> Marker | None:
         """A duplicate leaves at the first sign of life. The retry of a dead worker sees none, and revives the job."""
         record, marker = self._record, self._marker
-        watch, first = Watch(record, marker, self._launcher), None
+        watch, first = Watch(record, marker, self._launcher, can_launch=self._invocation.can_launch), None
         pause = min(beat_interval(marker) / 4, 0.5)
         while self._invocation.time_left() > pause + _LAST_MOMENT:
             if following := record.marker(marker.generation + 1) or watch.look([self._rank]):
                 return following
             beat = watch.beats.get(self._rank)
-            if beat != (first := first or beat):
+            if beat != (first := first or beat) or (beat and beat.state == VACANT):
                 return None
             # Past its time limit the worker is certainly dead, and our own time may not last the timeout.
             if beat and time.time() - max(beat.time, beat.expires) > 1:
-                return verdict.go_on(record, marker, f"Rank {self._rank} died while {beat.state}.")
+                return watch.mourn(self._rank, f"Rank {self._rank} died while {beat.state}.")
             time.sleep(pause)
         beat = watch.beats.get(self._rank)
         if beat and time.time() - beat.time > marker.options.worker_timeout:
-            return verdict.go_on(record, marker, f"Rank {self._rank} died while {beat.state}.")
+            return watch.mourn(self._rank, f"Rank {self._rank} died while {beat.state}.")
         return None
 
-    def _work(self, monitor: Monitor) -> Marker:
+    def _work(self, monitor: Monitor) -> Marker | None:
+        """The verdict; None if this worker leaves a generation that goes on."""
         record, marker = self._record, self._marker
         try:
-            outcome = self._train(monitor)
-            if self._rank > 0:
-                return self._await_verdict()
-            if outcome.state == "running":
-                return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
-            return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
+            with ThreadPoolExecutor(1, "lambdaml-guest") as guests, monitor:
+                if marker.is_asynchronous:
+                    monitor.on_absence = lambda rank: self._stand_in(guests, rank)
+                try:
+                    outcome = self._train(monitor)
+                except Superseded:
+                    raise
+                except Exception as error:
+                    return self._judge(error, monitor)
+                if outcome.state != "vacant":
+                    if self._rank > 0:
+                        return self._await_verdict()
+                    if outcome.state == "running":
+                        return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
+                    return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
+            return monitor.vacate(outcome.reason)
         except Superseded:
-            assert monitor.verdict is not None
             return monitor.verdict
-        except Exception as error:
+        except LambdaMLError as error:
             return self._judge(error, monitor)
 
+    def _stand_in(self, guests: ThreadPoolExecutor, rank: int) -> None:
+        """Setting up needs every shard. We do a late rank's part in it, so that the others need not wait."""
+        guests.submit(Rank(self._record, self._marker, rank, self._invocation.lend(), is_guest=True).serve)
+
     def _train(self, monitor: Monitor) -> Outcome:
-        record, marker, invocation, options = (
-            self._record,
-            self._marker,
-            self._invocation,
-            self._marker.options,
-        )
+        record, marker, invocation, options = self._record, self._marker, self._invocation, self._marker.options
+        # No deadline of its own before the job's: a slow peer is not a dead one, and the monitor ends the wait.
+        timeout, prefix = options.max_time + options.start_timeout, f"{record.messages}{marker.generation}"
         with ExitStack() as stack:
             channel = stack.enter_context(open_store(record.channel(marker), invocation.meter, invocation.password))
-            # No deadline of its own before the job's: a slow peer is not a dead one, and the monitor ends the wait.
             mailbox = Mailbox(
                 channel,
-                f"{record.messages}{marker.generation}",
+                prefix,
                 job=record.name,
                 rank=self._rank,
                 workers=marker.workers,
-                timeout=options.max_time + options.start_timeout,
+                timeout=timeout,
                 watch=monitor.check,
             )
             stack.callback(self._abandon, mailbox)
-            stack.enter_context(np.errstate(all="ignore"))  # NaN is caught in the loss, which all ranks see
+            stack.enter_context(np.errstate(all="ignore"))  # NaN is caught in the loss
             group = Group(mailbox, options.pattern)
+            if marker.is_asynchronous:
+                centre = open_centre(channel, f"{prefix}/centre", marker.workers, timeout, monitor.check)
+                outcome = self._train_without_barrier(monitor, mailbox, group, centre)
+                if outcome.state != "vacant":
+                    channel.delete([f"{prefix}/centre"])
+                return outcome
             trainer = Trainer(record, marker, group, monitor, invocation.meter)
             outcome = Loop(marker, trainer, group, mailbox, monitor, Pace(marker, invocation, monitor)).run()
             monitor.log(outcome.reason)
@@ -112,6 +132,19 @@ class Rank:
             with suppress(StoreUnavailable):  # the work is done, and what a cache keeps expires
                 mailbox.close(min(options.worker_timeout, invocation.time_left() / 2))
             return outcome
+
+    def _train_without_barrier(self, monitor: Monitor, mailbox: Mailbox, group: Group, centre: Centre) -> Outcome:
+        record, marker, invocation = self._record, self._marker, self._invocation
+        if monitor.replaceable:
+            seat = take_over(record, marker, self._rank)
+        else:
+            trainer = Trainer(record, marker, group, monitor, invocation.meter)
+            seat = furnish(record, marker, trainer, group, centre, mailbox.rounds)
+            mailbox.close(min(marker.options.worker_timeout, invocation.time_left() / 2))
+            monitor.replaceable = True
+        if self._is_guest:
+            return Outcome("vacant", f"Rank {self._rank} was late, and another prepared its shard.", Report())
+        return ElasticLoop(record, marker, self._rank, seat, centre, monitor, Pace(marker, invocation, monitor)).run()
 
     @staticmethod
     def _abandon(mailbox: Mailbox) -> None:

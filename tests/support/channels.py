@@ -7,6 +7,8 @@ import boto3
 import pymemcache
 import redis
 
+from lambdaml.stores import open_store
+
 
 def keys_in(url):
     parts = urlsplit(url)
@@ -18,6 +20,9 @@ def keys_in(url):
     if parts.scheme == "redis":
         with redis.Redis(parts.hostname, parts.port) as client:
             return [key.decode() for key in client.scan_iter()]
+    if parts.scheme == "thrift":
+        with open_store(url) as store:
+            return ["an item"] * store.ping()["keys"]
     if parts.scheme == "memcached":
         client = pymemcache.Client((parts.hostname, parts.port))
         count = client.stats()[b"curr_items"]

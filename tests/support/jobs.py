@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import lambdaml
+from lambdaml.algorithms import ALGORITHMS, ASYNCHRONOUS
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import result_of
 from lambdaml.stores import open_durable
@@ -17,10 +18,13 @@ from tests.support.script import Script
 from tests.support.servers import wait_until
 
 WORKERS = 3
+SYNCHRONOUS = [name for name in ALGORITHMS if name not in ASYNCHRONOUS]
 _SGD = {"batch_size": 20, "epochs": 4, "momentum": 0.9, "lr_decay": 0.8}
 SETTINGS = {
     "grad-avg": _SGD,
     "model-avg": _SGD | {"local_steps": 2},
+    "async": {"batch_size": 20, "epochs": 60},
+    "async-easgd": {"batch_size": 20, "epochs": 60},
     "newton": {},
     "lbfgs": {},
     "admm": {"l1": 0.01},

@@ -111,6 +111,12 @@ def memcached_server(*options, host="127.0.0.1", port=None):
     return Server([require("memcached"), "-l", host, "-p", port, "-U", 0, *user, *options], port, host=host)
 
 
+def thrift_server(*options, environment=None, host="127.0.0.1", port=None):
+    port = port or free_port()
+    command = [sys.executable, "-m", "lambdaml", "serve", "--host", host, "--port", port, *options]
+    return Server(command, port, environment=environment, host=host)
+
+
 def moto_server():
     port = free_port()
     return Server([require("moto_server"), "-H", "127.0.0.1", "-p", port], port, health="/moto-api/data.json")

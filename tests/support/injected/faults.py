@@ -1,6 +1,7 @@
 """Scripted faults inside a worker. The folder that FAULTS names holds the script, and a file for each firing.
 
 A fault fires at a point whose name matches ``at``: ``start``, ``step N`` before a call of the algorithm,
+``update N`` before an asynchronous worker's,
 ``sent N`` in round N, ``writing KEY`` when half a value is on disk, ``wrote KEY``, and ``launching RANK``.
 """
 
@@ -68,6 +69,7 @@ _ACTIONS = {
     "compute": _compute,
     "fill disk": lambda _: _raise(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
     "raise": lambda _: _raise(ZeroDivisionError("injected")),
+    "sleep": lambda fault: time.sleep(fault["seconds"]),
     "note": lambda _: None,
 }
 
@@ -76,9 +78,12 @@ def _patch():
     from lambdaml.jobs.processes import ProcessLauncher
     from lambdaml.stores.folder import FolderStore
     from lambdaml.sync.mailbox import Mailbox
+    from lambdaml.worker.elastic import ElasticLoop
     from lambdaml.worker.trainer import Trainer
 
     step, send, draft, launch = Trainer.step, Mailbox.send, FolderStore._draft, ProcessLauncher.launch
+
+    reduce, exchange = Mailbox.reduce_on_server, ElasticLoop._exchange
 
     def slow_step(self):
         (_worker["folder"] / f"pid-{_worker['generation']}-{os.getpid()}").touch()
@@ -86,9 +91,21 @@ def _patch():
         time.sleep(_worker["pace"])
         step(self)
 
+    def slow_exchange(self):
+        (_worker["folder"] / f"pid-{_worker['generation']}-{os.getpid()}").touch()
+        with open(_worker["folder"] / "updates", "a") as log:
+            print(self._rank, os.getpid(), *self._state.memory["sequences"], file=log)
+        reach(f"update {self._state.memory['sequence']}")
+        time.sleep(_worker["pace"])
+        exchange(self)
+
     def watched_send(self, payloads, **settings):
         send(self, payloads, **settings)
         reach(f"sent {self.rounds}")
+
+    def watched_reduce(self, *arguments):
+        reach(f"sent {self.rounds}")
+        return reduce(self, *arguments)
 
     @contextmanager
     def watched_draft(self, key, value):
@@ -103,5 +120,6 @@ def _patch():
             reach(f"launching {rank}")
             launch(self, record, marker, [rank])
 
-    Trainer.step, Mailbox.send = slow_step, watched_send
+    Trainer.step, Mailbox.send, Mailbox.reduce_on_server = slow_step, watched_send, watched_reduce
+    ElasticLoop._exchange = slow_exchange
     FolderStore._draft, ProcessLauncher.launch = watched_draft, watched_launch

@@ -1,0 +1,215 @@
+"""The loop of an asynchronous job. Workers come and go in it, and none has a duty that dies with it."""
+
+import math
+import time
+from dataclasses import asdict
+from dataclasses import replace as replace_state
+
+import numpy as np
+from msgspec.structs import replace
+
+from lambdaml.algorithms.asynchronous import Asynchronous
+from lambdaml.algorithms.select import build
+from lambdaml.jobs import verdict
+from lambdaml.jobs.documents import Marker, Report
+from lambdaml.jobs.record import Record
+from lambdaml.sync.centre import Centre, Update
+from lambdaml.worker.board import Board, Notice
+from lambdaml.worker.checkpoints import Checkpoints, Snapshot
+from lambdaml.worker.loop import Outcome, out_of_rounds
+from lambdaml.worker.monitor import Monitor
+from lambdaml.worker.pace import Pace, Signal
+from lambdaml.worker.seat import Seat
+from lambdaml.worker.workload import REACHED_TARGET, plateau
+
+
+class ElasticLoop:
+    """The centre's count of batches is the only clock that the workers share, and the board their only vote."""
+
+    def __init__(
+        self, record: Record, marker: Marker, rank: int, seat: Seat, centre: Centre, monitor: Monitor, pace: Pace
+    ) -> None:
+        self._record, self._marker, self._rank, self._options = record, marker, rank, marker.options
+        self._seat, self._centre, self._monitor, self._pace = seat, centre, monitor, pace
+        self._workload, self._objective = seat.workload, seat.workload.objective
+        algorithm = build(seat.progress.algorithm, asdict(marker.options))
+        assert isinstance(algorithm, Asynchronous)
+        self._algorithm = algorithm
+        self._board = Board(record, marker)
+        self._parts = ["train"] * (self._options.target_loss is not None) + ["validation"] * bool(
+            self._options.patience
+        )
+        self._tick = 1.0 if record.is_remote else 0.05
+        self._scored: tuple[str | None, str | None] = (None, None)
+        self._absent: set[tuple[int, int]] = set()  # ranks, at the sequence at which they were not training
+
+    def run(self) -> Outcome:
+        """Only rank 0 returns an ending. The others go on until the monitor sees the verdict, or their time is up."""
+        last_look, looked_at = -math.inf, -1
+        self._board.read()
+        self._join()
+        while not self._board.notice.ending:
+            if time.monotonic() - last_look >= self._tick or (self._parts and self._state.epoch > looked_at):
+                self._look(is_new_epoch=self._state.epoch > looked_at)
+                last_look, looked_at = time.monotonic(), self._state.epoch
+                continue
+            self._monitor.check()
+            if (signals := self._pace.signals()) & Signal.HAND_OVER:
+                return self._leave()
+            if ending := self._find_ending(signals):
+                self._announce(ending)
+            elif self._objective.rows and not self._is_too_far_ahead():
+                self._exchange()
+            else:
+                self._wait_for_others()
+            self._pace.decided()
+        return self._finish()
+
+    def _join(self) -> None:
+        view = self._centre.read()
+        sequence = int(view.sequences[self._rank])
+        if self._options.staleness and self._objective.rows:
+            # Level with the slowest, so that nobody waits for us to make up the time that we were away.
+            others = self._training([rank for rank in range(self._marker.workers) if rank != self._rank])
+            sequence = max(sequence + 1, min((int(view.sequences[rank]) for rank in others), default=0))
+            view = self._centre.apply(Update(self._rank, sequence, 0, np.zeros_like(view.values)))
+        self._state = self._algorithm.join(self._seat.first, view, sequence, self._objective, self._rank)
+        self._monitor.state = "training" if self._objective.rows else "waiting"
+        self._monitor.beat()
+        self._monitor.save_log()
+
+    def _exchange(self) -> None:
+        self._state = self._algorithm.exchange(self._state, self._objective, self._centre, self._rank)
+        if self._state.loss is not None and not math.isfinite(self._state.loss):
+            raise self._workload.diverged()
+        self._monitor.tries = 0
+
+    def _training(self, ranks: list[int]) -> list[int]:
+        beats = self._record.heartbeats(self._marker.generation, ranks)
+        return [rank for rank, beat in beats.items() if beat.state == "training"]
+
+    def _is_too_far_ahead(self) -> bool:
+        if not (staleness := self._options.staleness):
+            return False
+        sequences = self._state.memory["sequences"].tolist()
+        behind = {pair for pair in enumerate(sequences) if sequences[self._rank] - pair[1] >= staleness}
+        self._absent &= behind
+        return bool(behind - self._absent)
+
+    def _wait_for_others(self) -> None:
+        time.sleep(self._tick / 50 if self._objective.rows else self._tick)
+        self._state = self._algorithm.observe(self._state, self._centre.read(), self._objective)
+
+    def _find_ending(self, signals: int) -> Notice | None:
+        if signals & (Signal.STOP | Signal.OUT_OF_TIME):
+            reason = verdict.STOPPED_ON_REQUEST if signals & Signal.STOP else verdict.OUT_OF_TIME
+            return Notice(ending=reason, state="stopped")
+        if self._algorithm.finished(self._state):
+            return Notice(ending=f"It ran its {self._algorithm.epochs} epochs.")
+        most = self._options.max_rounds
+        if most and self._rounds_each() >= most:
+            reason, warning = out_of_rounds(most)
+            return Notice(ending=reason, warning=warning)
+        return None
+
+    def _rounds_each(self) -> int:
+        return self._seat.progress.algorithm_rounds + int(self._state.memory["updates"]) // self._marker.workers
+
+    def _announce(self, ending: Notice) -> None:
+        if not self._board.read().ending:
+            copy = self._board.add_copy(self._centre.read().values)
+            self._board.replace(replace(ending, copy=copy, epoch=self._state.epoch))
+
+    def _look(self, *, is_new_epoch: bool) -> None:
+        """Do whatever the board has left for anyone to do."""
+        notice, state, now = self._board.read(), self._state, time.time()
+        if self._rank == 0:
+            self._monitor.report = self._report(state.epoch, state.loss)
+        if self._options.staleness:
+            sequences = state.memory["sequences"].tolist()
+            behind = [rank for rank, sequence in enumerate(sequences) if sequence < sequences[self._rank]]
+            training = self._training(behind) if self._is_too_far_ahead() else behind
+            self._absent |= {(rank, sequences[rank]) for rank in behind if rank not in training}
+        if notice.ending:
+            return
+        if self._parts:
+            self._score(self._parts)
+            self._review(notice)
+        # At the turn of an epoch, unless that is long in coming.
+        overdue = (now - (self._board.notice.saved_at or self._marker.time)) / self._options.checkpoint_every
+        is_due = overdue >= (1 if is_new_epoch else 2) and not self._board.notice.ending
+        if is_due and self._board.replace(replace(self._board.notice, saved_at=now)):
+            self._checkpoint()
+
+    def _score(self, parts: list[str]) -> None:
+        notice = self._board.notice
+        if notice.copy and self._scored != (notice.copy, notice.ending):
+            if (x := self._board.get_copy(notice.copy)) is not None:
+                self._board.post_tally(self._rank, self._workload.tally(x, parts))
+            self._scored = notice.copy, notice.ending
+
+    def _review(self, notice: Notice) -> None:
+        """Once a later epoch has come and all have scored the last copy, end or put up a new one."""
+        if self._state.epoch <= max(notice.epoch, self._seat.first.epoch):
+            return
+        if notice.copy:
+            if (totals := self._board.totals()) is None or (x := self._board.get_copy(notice.copy)) is None:
+                return
+            notice = self._judge(notice, self._workload.losses(x, self._parts, totals))
+        if not notice.ending:
+            notice = replace(notice, copy=self._board.add_copy(self._centre.read().values), epoch=self._state.epoch)
+        self._board.replace(notice)
+
+    def _judge(self, notice: Notice, losses: dict[str, float]) -> Notice:
+        target, patience = self._options.target_loss, self._options.patience
+        if target is not None and losses["train"] <= target:
+            return replace(notice, ending=REACHED_TARGET)
+        if not patience or (loss := losses.get("validation")) is None:
+            return notice
+        if notice.best_loss is None or loss < notice.best_loss:
+            return replace(notice, best_copy=notice.copy, best_epoch=notice.epoch, best_loss=loss)
+        if notice.epoch - notice.best_epoch >= patience:
+            return replace(notice, copy=notice.best_copy, ending=plateau(patience))
+        return notice
+
+    def _checkpoint(self) -> None:
+        view, first = self._centre.read(), self._seat.first
+        counted = self._algorithm.observe(self._state, view, self._objective)
+        step = counted.epoch * self._algorithm.batches(self._objective)
+        state = replace_state(first, model=view.values, step=step, epoch=counted.epoch)
+        progress = replace(
+            self._seat.progress, rounds=self._report(0, None).rounds, algorithm_rounds=self._rounds_each()
+        )
+        checkpoints = Checkpoints(self._record, self._marker, self._monitor.log)
+        checkpoints.save_alone(Snapshot(progress, state, None), int(view.batches.sum()))
+
+    def _report(self, epochs: int, loss: float | None) -> Report:
+        rounds = int(self._state.memory["updates"]) // self._marker.workers
+        return self._workload.report(self._seat.progress, rounds, epochs, loss)
+
+    def _leave(self) -> Outcome:
+        if not self._objective.rows:
+            self._monitor.tries = 0  # waiting was all that it could do
+        return Outcome("vacant", f"Rank {self._rank} neared its time limit.", Report())
+
+    def _finish(self) -> Outcome:
+        notice, monitor, workload = self._board.notice, self._monitor, self._workload
+        assert notice.copy and notice.ending
+        monitor.state = "saving"
+        monitor.log(notice.ending)
+        monitor.save_log()
+        monitor.beat()  # before the tally, since rank 0 then adds up everyone's usage
+        self._score(workload.parts)
+        while self._rank > 0 or (totals := self._board.totals()) is None:
+            if self._pace.signals() & Signal.HAND_OVER:
+                return self._leave()
+            monitor.await_verdict(self._tick if self._rank else self._tick / 5)
+            self._pace.decided()
+        x = self._board.get_copy(notice.copy)
+        assert x is not None
+        self._checkpoint()  # for ``resume``
+        workload.save_model(x)
+        report = workload.conclude(self._report(notice.epoch, None), x, totals)
+        return Outcome(
+            notice.state, notice.ending, replace(report, warnings=[*report.warnings, *filter(None, [notice.warning])])
+        )

@@ -1,0 +1,264 @@
+"""Training without a barrier: the update rules in one process, then whole jobs whose workers come and go."""
+
+import os
+import signal
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import lambdaml
+from lambdaml.algorithms import ASYNCHRONOUS
+from lambdaml.algorithms.select import build
+from lambdaml.stores import open_store
+from lambdaml.sync.centre import open_centre
+from tests.support import data
+from tests.support.channels import keys_in
+from tests.support.gang import on_ranks, workers_of
+from tests.support.servers import wait_until
+from tests.test_algorithms import fit, make_objective
+
+BOTH = pytest.mark.parametrize("algorithm", sorted(ASYNCHRONOUS))
+
+
+@pytest.fixture
+def algorithm():
+    return "async"
+
+
+class Bench:
+    """Workers on their own shards and a real centre, taking turns as the test says."""
+
+    def __init__(self, name, X, y, cuts=(), kind="logistic", **options):
+        self.algorithm = build(name, options)
+        parts = np.split(np.arange(len(y)), cuts)
+
+        def set_up(group):
+            objective = make_objective(group, kind, X, y, parts[group.rank])
+            return objective, self.algorithm.init(objective.initial(), 0, objective, group)
+
+        self.objectives, self.firsts = zip(*on_ranks(len(parts), set_up), strict=True)
+        self.centre = open_centre(open_store("channel"), "centre", len(parts), 10, lambda: None)
+        self.centre.create(self.firsts[0].model)
+        self.states = [self.join(rank) for rank in range(len(parts))]
+
+    def join(self, rank):
+        view = self.centre.read()
+        return self.algorithm.join(self.firsts[rank], view, view.sequences[rank], self.objectives[rank], rank)
+
+    def turn(self, rank):
+        self.states[rank] = self.algorithm.exchange(self.states[rank], self.objectives[rank], self.centre, rank)
+        return self.states[rank]
+
+    def steps_alone(self, rank, weight):
+        steps = self.algorithm.local_steps
+        return self.algorithm.take_local_steps(self.states[rank], steps, self.objectives[rank], rank, weight)
+
+
+def test_one_worker_is_sgd():
+    X, y = data.classification()
+    options = {"batch_size": 50, "epochs": 3, "lr": 0.3, "momentum": 0.5, "lr_decay": 0.5}
+    bench = Bench("async", X, y, **options)
+    while not bench.algorithm.finished(bench.turn(0)):
+        pass
+    expected = fit("grad-avg", "logistic", X, y, cuts=(), by_label=False, **options)[0][1].model
+    np.testing.assert_allclose(bench.centre.read().values, expected, rtol=1e-12)
+
+
+def test_the_centre_is_the_sum_of_the_changes_and_a_joiner_alters_nothing():
+    bench, changes = Bench("async", *data.classification(), cuts=[200, 400], batch_size=25), []
+    for rank in (0, 0, 2, 1, 0, 2):
+        changes.append(bench.steps_alone(rank, 1).memory["replica"] - bench.states[rank].memory["replica"])
+        assert (bench.turn(rank).memory["replica"] == bench.centre.read().values).all()
+    before, joiner, after = bench.centre.read(), bench.join(0), bench.centre.read()
+    np.testing.assert_allclose(after.values, sum(changes), rtol=1e-12)
+    assert all((old == new).all() for old, new in zip(before, after, strict=True))
+    assert (joiner.memory["replica"] == after.values).all()
+    assert (joiner.step, joiner.epoch) == (12, 1)  # its own 3 x 4 batches, and all 24 of an epoch
+
+
+def test_the_elastic_exchange_conserves_the_replica_plus_the_centre():
+    bench = Bench("async-easgd", *data.classification(), cuts=[150], batch_size=25)
+    for rank in (0, 1, 1, 0):
+        replica, centre = bench.steps_alone(rank, (0.5, 1.5)[rank]).memory["replica"], bench.centre.read().values
+        new_replica, new_centre = bench.turn(rank).memory["replica"], bench.centre.read().values
+        np.testing.assert_allclose(new_centre, centre + 0.5 * (replica - centre), rtol=1e-12)
+        np.testing.assert_allclose(new_replica + new_centre, replica + centre, rtol=1e-12)
+
+
+def test_the_rate_follows_the_global_epoch_and_an_unseen_shard_holds_the_end_back():
+    bench = Bench("async", *data.classification(), cuts=[300], batch_size=75, lr=1.0, lr_decay=0.5, epochs=3)
+    for _ in range(4):
+        bench.turn(0)
+    assert bench.algorithm.rate(bench.join(1), 0) == 0.25
+    assert not any(bench.algorithm.finished(bench.turn(0)) for _ in range(4))
+    assert bench.algorithm.finished(bench.turn(1))
+
+
+def test_uneven_shards_are_weighed_by_their_rows():
+    X, y = data.regression()
+    order = np.argsort(y)
+    bench = Bench("async", X[order], y[order], [40], "linear", batch_size="full", local_steps=1, lr=0.004)
+    for turn in range(2400):
+        bench.turn(turn % 2)
+    model = bench.objectives[0].to_model(bench.centre.read().values)
+    assert data.objective("linear", X, y, model.weight, model.bias) == pytest.approx(
+        data.optimum("linear", X, y), rel=1e-2
+    )
+
+
+def check_sound(job, result, generations=1):
+    assert job.script.all_fired()
+    assert (result["state"], result["generations"]) == ("succeeded", generations), result["reason"]
+    best = lambdaml.train(job.path, workers=1, validation=0.1, store=job.store.with_name("best"))
+    assert result["objective"] == pytest.approx(best.objective, rel=0.03)
+    assert {part: m["rows"] for part, m in result["metrics"].items()} == {p: m["rows"] for p, m in best.metrics.items()}
+    wait_until(lambda: not workers_of(job.store))
+    assert keys_in(str(job.store / "messages")) == []
+
+
+def updates(job):
+    """Before each update: the rank, its process, and the sequences that it last saw."""
+    lines = (job.script.folder / "updates").read_text().splitlines()
+    return [(int(rank), int(pid), [int(n) for n in rest]) for rank, pid, *rest in map(str.split, lines)]
+
+
+def processes(job):
+    found = defaultdict(set)
+    for rank, pid, _ in updates(job):
+        found[rank].add(pid)
+    return [len(found[rank]) for rank in range(3)]
+
+
+@BOTH
+def test_it_nears_the_optimum_on_every_channel_and_leaves_nothing(job, channel):
+    check_sound(job, job.run(channel=channel, epochs=25))
+    assert keys_in(channel) == []
+
+
+@BOTH
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_dead_worker_is_replaced_while_the_others_go_on(job, rank):
+    job.script.set({"do": "kill", "at": "update 5", "rank": rank}, pace=0.03)
+    check_sound(job, job.run(checkpoint_every=0.2))
+    assert processes(job) == [1 + (each == rank) for each in range(3)]
+    first, *later = [seen for who, pid, seen in updates(job) if who == rank and pid not in job.script.firings()]
+    assert first[rank] == 5 < first[1]
+    assert later
+    assert job.log().count("Parsed") == 3
+
+
+def test_with_no_command_watching_a_frozen_worker_is_replaced_and_leaves_when_it_wakes(job):
+    job.script.set({"do": "freeze", "at": "update 5", "rank": 0}, pace=0.05)
+    job.finish(job.start("--detach", worker_timeout=2))
+    zombie = job.script.wait()
+    wait_until(lambda: processes(job)[0] == 2)
+    os.kill(zombie, signal.SIGCONT)
+    check_sound(job, job.wait_for("succeeded"))
+    assert "Takes the rank over. Rank 0 was silent for 2 s" in job.log()
+
+
+@pytest.mark.parametrize(("at", "rank"), [(r"writing .*/model-.*", 0), (r"writing .*/1\.tally", 1)])
+def test_a_worker_that_dies_at_the_end_is_replaced_too(job, at, rank):
+    job.script.set({"do": "kill", "at": at, "rank": rank})
+    check_sound(job, job.run())
+
+
+def test_the_others_begin_without_a_late_worker(job):
+    job.script.set({"do": "sleep", "at": "start", "rank": 1, "seconds": 6, "times": 9}, pace=0.02)
+    check_sound(job, job.run(worker_timeout=2, epochs=160))
+    ranks = [rank for rank, _, _ in updates(job)]
+    assert ranks.index(1) > 20
+    assert ranks.count(1) >= 3
+
+
+def test_workers_hand_over_one_by_one_at_their_time_limit(job):
+    job.script.set(pace=0.04)
+    result = job.run(lifetime=3)
+    check_sound(job, result)
+    assert min(processes(job)) > 1
+    assert result["usage"]["worker_seconds"] > 3 * 3
+
+
+def test_a_worker_that_dies_every_time_fails_the_job(job):
+    job.script.set({"do": "kill", "at": r"update \d+", "rank": 2, "times": 100}, pace=0.02)
+    assert "4 workers in a row made no progress. The last: Rank 2" in job.run(status=1)["reason"]
+
+
+@pytest.mark.parametrize("staleness", [2, None])
+def test_staleness_bounds_the_lead_over_a_slow_worker(job, staleness):
+    job.script.set({"do": "sleep", "at": r"update \d+", "rank": 1, "seconds": 0.05, "times": 10**4}, pace=0.005)
+    check_sound(job, job.run(epochs=30, **({"staleness": staleness} if staleness else {})))
+    since_it_joined = [seen[rank] + 1 - seen[1] for rank, _, seen in updates(job) if rank != 1 and seen[1] > 1]
+    assert max(since_it_joined) == 2 if staleness else max(since_it_joined) > 10
+
+
+def test_staleness_does_not_wait_for_a_worker_that_is_known_to_be_dead(job):
+    faults = {"do": "kill", "at": r"update 1\d", "rank": 1}, {"do": "note", "at": "update 25", "rank": 0}
+    job.script.set(*faults, pace=0.01)
+    process = job.start(staleness=2)
+    job.script.wait()
+    check_sound(job, job.finish(process))
+    gap = [seen[rank] - seen[1] for rank, _, seen in updates(job) if rank != 1]
+    assert max(gap) > 2
+
+
+def test_the_server_is_killed_and_the_job_goes_on_from_its_checkpoint(job, channel_url, thrift_server):
+    job.script.set({"do": "note", "at": "update 40", "rank": 0}, pace=0.02)
+    process = job.start(channel=channel_url("thrift"), checkpoint_every=0.1)
+    job.script.wait()
+    thrift_server.stop()
+    thrift_server.start()
+    check_sound(job, job.finish(process), generations=2)
+    assert job.log().count("Going on from checkpoint") == 3
+
+
+def test_the_target_loss_is_judged_over_all_shards_though_rank_0_dies(job):
+    job.script.set({"do": "kill", "at": "update 2", "rank": 0}, pace=0.01)
+    target = 1.02 * lambdaml.train(job.path, validation=0.1).objective
+    result = job.run(target_loss=target, epochs=10**6)
+    assert job.script.all_fired()
+    assert (result["reason"], result["generations"]) == ("It reached --target-loss.", 1)
+    assert result["objective"] <= target
+
+
+def test_a_plateau_ends_it_with_the_best_copy(job):
+    data.write_libsvm(job.path, *data.classification(120, 60))
+    job.settings |= {"l2": 0, "lr": 0.2, "validation": 0.4, "batch_size": 6, "epochs": 10**6}
+    job.script.set(pace=0.01)
+    result = job.run(patience=20)
+    assert "did not improve for 20 epochs" in result["reason"]
+    overfitted = lambdaml.train(job.path, **job.settings | {"epochs": result["epochs"] + 20})
+    assert result["metrics"]["validation"]["loss"] < overfitted.metrics["validation"]["loss"]
+
+
+@BOTH
+def test_stop_and_resume_resize_the_job(job):
+    job.script.set({"do": "note", "at": "update 10", "rank": 0}, pace=0.05)
+    job.finish(job.start("--detach"))
+    job.script.wait()
+    stopped = job.do("stop")
+    assert (stopped["state"], 0 < stopped["epochs"] < 60) == ("stopped", True)
+    job.script.set()
+    result = job.do("resume", workers=2)
+    check_sound(job, result, generations=2)
+    assert "from 3 to 2 workers" in result["notes"][0]
+
+
+def test_more_workers_than_rows_and_divergence():
+    X, y = np.array([[1.0, 2], [2, 1], [0, 3]]), np.array([0, 1, 0])
+    result = lambdaml.train(data.write_libsvm("data", X, y), workers=5, algorithm="async", epochs=400, staleness=2)
+    assert result.objective == pytest.approx(data.optimum("logistic", X, y), rel=0.02)
+    with pytest.raises(lambdaml.JobError, match=r"NaN or infinite .* Lower --lr"):
+        lambdaml.train(data.regression(), model="linear", algorithm="async", lr=1e30, workers=2, epochs=100)
+
+
+def test_on_lambda_a_killed_worker_is_replaced_over_the_server(job, make_lambda, channel_url):
+    service = make_lambda()
+    service.functions["lambdaml-worker"]["Handler"] = "probe.faulty"
+    service.environment["FAULTS"] = str(job.script.folder)
+    job.script.set({"do": "kill", "at": "update 5", "rank": 1}, pace=0.06)
+    result = lambdaml.train(job.path, on="lambda", channel=channel_url("thrift"), worker_timeout=3, **job.settings)
+    check_sound(job, result.to_dict())
+    assert processes(job) == [1, 2, 1]
+    service.drain()

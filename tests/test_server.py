@@ -1,0 +1,158 @@
+"""The parameter server. The store and group suites also run on it."""
+
+import os
+import random
+import signal
+import socket
+import struct
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from lambdaml import InputError, ParameterClient, StoreError, SyncError
+from lambdaml.rpc.connection import Connection
+from lambdaml.rpc.generated.ttypes import Blob, Push, Refused
+from lambdaml.stores import open_store
+from tests.support import servers
+from tests.support.gang import cli, command, in_threads, on_ranks
+from tests.test_group import tree_sum, values
+
+
+@pytest.fixture
+def url(channel_url):
+    return channel_url("thrift")
+
+
+def raw(server, token=""):
+    return Connection("127.0.0.1", server.port, None, token, (5, 20))
+
+
+def test_the_client_registers_pulls_pushes_and_deletes(url):
+    with ParameterClient(url, job="a") as client, ParameterClient(url, job="b") as other_job:
+        assert client.ping()["keys"] == 0
+        assert client.register("w", np.ones((2, 2), np.float32))
+        assert not client.register("w", np.zeros(4, np.float32))
+        assert (client.exists("w"), other_job.exists("w")) == (True, False)
+        client.push_gradient("w", np.arange(4), lr=0.5)
+        client.push_update("w", [10, 10, 10, 10])
+        np.testing.assert_array_equal(client.pull("w"), np.array([11, 10.5, 10, 9.5], np.float32), strict=True)
+        client.delete("w")
+        with pytest.raises(InputError, match=r"no model .* Register it"):
+            client.pull("w")
+        assert client.ping()["bytes"] == 0
+
+
+def test_a_100_mb_model_goes_through(url):
+    model = np.arange(25_000_000, dtype=np.float32) % 4096
+    with ParameterClient(url, job="large") as client:
+        client.register("w", model)
+        client.push_gradient("w", model, lr=0.25)
+        assert (client.pull("w") == 0.75 * model).all()
+        client.delete("w")
+    assert all(on_ranks(3, lambda group: (group.all_reduce(model) == 3 * model).all(), url))
+
+
+def test_32_workers_get_the_fixed_orders_bits_by_one_push_and_one_pull_a_round(url):
+    def work(group):
+        group.barrier()
+        meter = group._mailbox.store._meter
+        before = meter.snapshot()["thrift.put"]
+        sums = {group.all_reduce(values(group.rank, 100)).tobytes() for _ in range(20)}
+        return sums, meter.snapshot()["thrift.put"] - before
+
+    assert on_ranks(32, work, url) == [({tree_sum([values(rank, 100) for rank in range(32)]).tobytes()}, 20)] * 32
+
+
+def test_a_sum_names_who_is_missing_and_refuses_unlike_parts(url):
+    with pytest.raises(SyncError, match="nothing came from rank 2"):
+        on_ranks(3, lambda group: time.sleep(2) if group.rank == 2 else group.all_reduce(np.ones(3)), url, timeout=1)
+    with pytest.raises(SyncError, match="another call, shape or length"):
+        on_ranks(2, lambda group: group.all_reduce(np.ones(2 + group.rank)), url)
+
+
+def test_a_repeated_push_counts_once(thrift_server):
+    calls, one = raw(thrift_server).calls, Blob(np.ones(1).tobytes(), 8)
+    for rank in (0, 0, 1, 0, 1):
+        calls.push_part("sum", rank, 2, bytes(4), "sum", "<f8", one)
+    assert calls.get(["sum"], 0).blob.chunk == bytes(4) + np.array([2.0]).tobytes()
+    calls.register_model("w", "<f8", one)
+    for sequence in (1, 1, 2, 1):
+        calls.push_gradient(Push("w", 7, sequence, 1, one, False), 0.25)
+    assert calls.pull("w").blob.chunk == np.array([0.5]).tobytes()
+
+
+def test_bad_clients_harm_no_other():
+    with servers.thrift_server(environment={"LAMBDAML_CHANNEL_PASSWORD": "right"}) as server:
+        url, place = f"thrift://:right@127.0.0.1:{server.port}", ("127.0.0.1", server.port)
+        with ParameterClient(url, job="good") as good, socket.create_connection(place):  # which stays silent
+            good.register("w", np.zeros(1000))
+            good.push_update("w", np.ones(1000))
+            held, chance = good.ping()["bytes"], random.Random(0)
+
+            with pytest.raises(StoreError, match="refused the token") as caught:
+                open_store(url.replace("right", "hunter2"))
+            assert "hunter2" not in str(caught.value)
+            for wrong, complaint in ((np.ones(999), "the model has 1,000 values"), (np.full(1000, np.nan), "NaN")):
+                with pytest.raises(InputError, match=complaint):
+                    good.push_update("w", wrong)
+            with pytest.raises(Refused, match="announced"):
+                raw(server, "right").calls.push_update(Push("models/good/w", 1, 1, 0, Blob(bytes(8000), 9000), False))
+
+            erase = b"\x80\x01\x00\x01\x00\x00\x00\x05erase\x00\x00\x00\x00\x0f\x00\x01\x0b\x00\x00\x00\x01"
+            erase += b"\x00\x00\x00\x0dmodels/good/w\x00"
+            frames = [erase, *(erase[: chance.randrange(30)] + chance.randbytes(60) for _ in range(60))]
+            garbage = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 8, *(struct.pack(">i", len(f)) + f for f in frames)]
+            for junk in garbage:
+                with socket.create_connection(place) as stranger:
+                    stranger.sendall(junk)
+            for junk in garbage[:2] + garbage[3:]:
+                link = raw(server, "right")
+                link._socket.sendall(junk)
+                link.close()
+
+            vanishing = raw(server, "right")
+            vanishing.calls.stage(bytes(1 << 20))
+            vanishing._socket.sendall(struct.pack(">i", 5000) + b"half a frame")
+            vanishing.close()
+            servers.wait_until(lambda: good.ping()["bytes"] == held)
+            good.push_update("w", np.ones(1000))
+            assert (good.pull("w") == 2).all()
+
+
+def test_memory_has_a_cap_and_what_lies_unused_expires():
+    with (
+        servers.thrift_server("--memory", 8, "--expire", 1.5) as server,
+        open_store(f"thrift://127.0.0.1:{server.port}") as store,
+    ):
+        store.put_many({"old": bytes(3 << 20), "used": b""})
+        with pytest.raises(StoreError, match=r"server is full: .* 8 MiB.* --memory"):
+            store.put("new", bytes(6 << 20))
+        servers.wait_until(lambda: store.get("used") == b"" and store.ping()["keys"] == 1)
+        store.put("new", bytes(6 << 20))
+
+
+def test_waits_block_on_the_server(url):
+    with open_store(url) as store:
+        before = store._meter.snapshot()["thrift.get"]
+        found, _ = in_threads(2, lambda n: (time.sleep(1), store.put("key", b"x")) if n else store.wait(["key"], 9))
+        assert (found, store._meter.snapshot()["thrift.get"] - before) == ({"key": b"x"}, 1)
+
+
+def test_it_stops_cleanly_on_sigterm_with_a_client_connected():
+    with subprocess.Popen(
+        command("serve", "--port", 0), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as server:
+        url = server.stdout.readline().split()[-1]
+        assert url.startswith("thrift://127.0.0.1:")
+        with open_store(url):
+            server.send_signal(signal.SIGTERM)
+            assert (server.wait(20), server.stderr.read()) == (0, "The server has stopped.\n")
+
+
+def test_another_address_than_loopback_needs_a_token(thrift_server):
+    assert "LAMBDAML_CHANNEL_PASSWORD" not in os.environ
+    # On a port that is taken, so that nothing would listen even if the check failed.
+    assert "Put a token" in cli("serve", "--host", "0.0.0.0", "--port", thrift_server.port, status=2).stderr
+    assert "Cannot listen" in cli("serve", "--port", thrift_server.port, status=2).stderr
