@@ -82,7 +82,9 @@ def stop(record: Record, launcher: Launcher, say: Callable[[str], None] = lambda
     deadline = time.monotonic() + _STOP_SECONDS
     while marker.state == "running":
         beats = record.heartbeats(marker.generation, range(marker.workers))
-        is_training = len(beats) == marker.workers and any(beat.state != "loading" for beat in beats.values())
+        is_training = len(beats) == marker.workers and any(
+            beat.replaceable or beat.state != "loading" for beat in beats.values()
+        )
         with suppress(KeyboardInterrupt):
             if is_training and not looks_lost(marker, beats.values(), launcher) and time.monotonic() < deadline:
                 say("Stopping the workers after a checkpoint. Press Ctrl-C to stop them at once.")

@@ -62,7 +62,8 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     peak_mb: int = 0
     counts: dict[str, float] = {}
     report: Report | None = None
-    # In an asynchronous job, once it is set up:
+    # In an asynchronous job:
+    guest: bool = False  # another rank's worker holds it, only to set it up
     replaceable: bool = False
     tries: int = 0  # workers in a row that held this rank without making progress
     reason: str = ""  # why it is vacant

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from lambdaml.jobs.documents import Heartbeat, Marker
+from lambdaml.jobs.documents import VACANT, Heartbeat, Marker
 from lambdaml.jobs.record import Record
 
 REFERENCE_KEY = "job_ref"
@@ -35,16 +35,18 @@ class Launcher(ABC):
 class Starter:
     """Launches a generation's unclaimed ranks, again and again but ever less often, until all have claimed."""
 
-    def __init__(self, record: Record, marker: Marker, launcher: Launcher, delay: float) -> None:
+    def __init__(
+        self, record: Record, marker: Marker, launcher: Launcher, delay: float, ranks: Sequence[int] = ()
+    ) -> None:
         self._record, self._marker, self._launcher = record, marker, launcher
-        self.unclaimed = list(range(marker.workers))
+        self.unclaimed = list(ranks or range(marker.workers))
         # A large gang takes longer to start.
         self._pause = launcher.patience * (1 + marker.workers / 50)
         self._due = time.monotonic() + delay * self._pause
 
     def poll(self) -> None:
         claimed = self._record.heartbeats(self._marker.generation, self.unclaimed)
-        self.unclaimed = [rank for rank in self.unclaimed if rank not in claimed]
+        self.unclaimed = [rank for rank in self.unclaimed if rank not in claimed or claimed[rank].state == VACANT]
         if self.unclaimed and time.monotonic() >= self._due:
             try:
                 self._launcher.launch(self._record, self._marker, self.unclaimed)

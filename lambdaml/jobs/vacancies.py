@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from lambdaml.errors import LambdaMLError
+from lambdaml.errors import LambdaMLError, StoreUnavailable
 from lambdaml.jobs import verdict
 from lambdaml.jobs.documents import VACANT, Heartbeat, Marker
 from lambdaml.jobs.launcher import Launcher
@@ -26,8 +26,11 @@ class Vacancies:
             reason = f"{beat.tries + 1} workers in a row made no progress. The last: {reason}"
             return verdict.end(record, marker, "failed", reason)
         vacancy = replace(beat, state=VACANT, time=time.time(), reason=reason, tries=beat.tries + 1)
-        if record.swap_beat(marker.generation, vacancy, lambda standing: standing == beat):
-            self._launch(beat.rank)
+        try:
+            if record.swap_beat(marker.generation, vacancy, lambda standing: standing == beat):
+                self._launch(beat.rank)
+        except StoreUnavailable:  # in a folder, it froze while holding its heartbeat's lock
+            return verdict.go_on(record, marker, reason)
         return None
 
     def attend(self, beat: Heartbeat, seconds: float) -> Marker | None:

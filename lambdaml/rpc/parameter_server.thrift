@@ -9,6 +9,7 @@ enum Cause {
   FULL = 3,
   NO_MODEL = 4,
   UNLIKE_CALLS = 5,
+  BUSY = 6,  // full only because of calls in progress: try again
 }
 
 exception Refused {

@@ -22,6 +22,7 @@ from lambdaml.stores.address import PASSWORD_VARIABLE
 
 _LOGIN_SECONDS = 10.0
 _LOGIN_BYTES = 4096
+_BUSY_SECONDS = 15.0
 _IDLE_SECONDS = 1900.0  # longer than any function lives
 
 
@@ -90,10 +91,11 @@ class Listener(socketserver.ThreadingTCPServer):
         return stranger.is_admitted
 
     def _converse(self, connection: socket.socket) -> None:
-        connection.settimeout(_IDLE_SECONDS)
         with closing(Session(self._memory)) as session:
             processor, protocol = Processor(session), protocol_over(connection)
             while True:
+                # A client that vanished without hanging up must not hold what it staged for long.
+                connection.settimeout(_BUSY_SECONDS if session.staged_bytes else _IDLE_SECONDS)
                 processor.process(protocol, protocol)
 
 

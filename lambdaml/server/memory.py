@@ -60,16 +60,21 @@ class Memory:
         self._lifetime = lifetime
         self._entries: dict[str, Entry] = {}
         self._held = 0
+        self._staged = 0  # of what is held, the part that calls in progress will give back
 
     def usage(self) -> tuple[int, int]:
         """Keys and bytes."""
         return len(self._entries), self._held
 
-    def reserve(self, size: int) -> None:
-        """A negative size gives memory back."""
+    def stage(self, size: int, already: int) -> None:
+        """Hold this much more, or less if it is negative, for a call that has staged ``already``."""
+        self._reserve(size, passing=self._staged - already)
+        self._staged += size
+
+    def _reserve(self, size: int, passing: int) -> None:
         if size > 0 and self._held + size > self.capacity:
             raise refuse(
-                Cause.FULL,
+                Cause.FULL if self._held - passing + size > self.capacity else Cause.BUSY,
                 f"The server is full: it holds {self._held >> 20} of its {self.capacity >> 20} MiB, and "
                 f"{-(-size >> 20)} more were asked for. Start it with a larger --memory.",
             )
@@ -83,13 +88,13 @@ class Memory:
 
     def set(self, key: str, entry: Entry, size: int) -> None:
         entry.size = size + len(key) + _OVERHEAD
-        self.reserve(entry.size - self._entries.get(key, Entry()).size)
+        self._reserve(entry.size - self._entries.get(key, Entry()).size, self._staged)
         self._entries[key] = entry
         self.changed.notify_all()
 
     def grow(self, key: str, entry: Entry, size: int) -> None:
         if self._entries.get(key) is entry:  # else it has been erased meanwhile
-            self.reserve(size)
+            self._reserve(size, self._staged)
             entry.size += size
 
     def erase(self, keys: Iterable[str]) -> None:

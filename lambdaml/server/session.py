@@ -51,9 +51,13 @@ class Session:
         self._staged: list[bytes] = []
         self._unfetched = memoryview(b"")
 
+    @property
+    def staged_bytes(self) -> int:
+        return sum(map(len, self._staged))
+
     def close(self) -> None:
         with self._memory.changed:
-            self._memory.reserve(-sum(map(len, self._staged)))
+            self._memory.stage(-self.staged_bytes, self.staged_bytes)
         self._staged = []
 
     def ping(self) -> Any:
@@ -62,7 +66,7 @@ class Session:
 
     def stage(self, chunk: bytes) -> None:
         with self._memory.changed:
-            self._memory.reserve(len(chunk))
+            self._memory.stage(len(chunk), self.staged_bytes)
         self._staged.append(chunk)
 
     def fetch(self) -> bytes:

@@ -4,10 +4,12 @@ import hashlib
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import IO
 
-from lambdaml.errors import StoreError
+from lambdaml.errors import StoreError, StoreUnavailable
 from lambdaml.stores.address import Address
 from lambdaml.stores.base import DurableStore, Entry, Profile
 from lambdaml.stores.meter import Meter
@@ -27,6 +29,7 @@ class FolderStore(DurableStore):
     """Each value is written aside and then renamed or linked into place, so none is seen half done."""
 
     profile = Profile(shortest_poll=0.00005, longest_poll=0.01)
+    lock_seconds = 5.0
 
     def __init__(self, root: str, meter: Meter) -> None:
         self.url = root
@@ -46,19 +49,24 @@ class FolderStore(DurableStore):
             return True
 
     def compare_and_swap(self, key: str, version: str, value: bytes) -> bool:
+        path = self.url_of(key)
+        with self._draft(key, value) as draft, suppress(FileNotFoundError), open(path, "rb") as current:
+            self._lock(current, key)
+            # Whoever held the lock before us may have put another file in its place.
+            if os.path.samestat(os.fstat(current.fileno()), os.stat(path)) and _digest(current.read()) == version:
+                os.replace(draft, path)
+                return True
+        return False
+
+    def _lock(self, file: IO[bytes], key: str) -> None:
         import fcntl  # not on Windows, where the rest of this store still works
 
-        with self._draft(key, value) as draft:
-            folder = os.open(os.path.dirname(draft), os.O_RDONLY)
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
-                current = self.get_versioned(key)
-                if current is None or current[1] != version:
-                    return False
-                os.replace(draft, self.url_of(key))
-                return True
-            finally:
-                os.close(folder)
+        started = time.monotonic()
+        while (waited := time.monotonic() - started) < self.lock_seconds:
+            with suppress(BlockingIOError):
+                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(max(waited / 8, self.profile.shortest_poll))
+        raise StoreUnavailable(f"{self.url_of(key)} has been locked for {waited:.0f} s, by a process that is frozen.")
 
     def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
         found = {}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from thrift.Thrift import TException
 
-from lambdaml.errors import InputError, LambdaMLError, MessageLost, StoreError, SyncError
+from lambdaml.errors import InputError, LambdaMLError, MessageLost, StoreError, StoreUnavailable, SyncError
 from lambdaml.rpc import DEFAULT_PORT
 from lambdaml.rpc.connection import Connection
 from lambdaml.rpc.generated.ttypes import Cause, Item, Push, Refused, Values
@@ -157,6 +157,8 @@ class ThriftStore(RemoteStore):
         return result
 
     def _explain(self, error: Exception) -> StoreError | None:
+        if isinstance(error, Refused) and error.cause == Cause.BUSY:
+            return StoreUnavailable(f"{self.url}: {error.reason}")
         if isinstance(error, Refused):
             remedy = f" Give the right one in the URL or in {PASSWORD_VARIABLE}." * (error.cause == Cause.BAD_TOKEN)
             raise _ERRORS.get(error.cause, StoreError)(f"{self.url}: {error.reason}{remedy}") from None

@@ -117,6 +117,9 @@ class Mailbox:
             self._current[key] = len(part)
         try:
             return self.receive([(0, "total")], lambda: set(range(self.workers)) - server.parts(key))[0]
+        except BaseException:
+            self._current[key] = len(part)  # for ``abandon``: rank 0 may be the one that is gone
+            raise
         finally:
             self._pushed = None
 

@@ -46,7 +46,8 @@ class Board:
         else:
             standing = self.read()
             dropped = {notice.copy} - {old.copy, old.best_copy, standing.copy, standing.best_copy}
-        self._store.delete([self._folder + copy for copy in dropped if copy])
+        spent = self._tally_keys(old) if won and old.copy not in (None, notice.copy) else []
+        self._store.delete([*spent, *(self._folder + copy for copy in dropped if copy)])
         self.read()
         return won
 
@@ -60,16 +61,16 @@ class Board:
         return None if data is None else np.frombuffer(data)
 
     def post_tally(self, rank: int, tally: Vector) -> None:
-        self._store.put(f"{self._folder}{rank}.tally", self._subject() + tally.tobytes())
+        self._store.put(self._tally_keys(self.notice)[rank], tally.tobytes())
 
     def totals(self) -> Vector | None:
         """The sum of all ranks' tallies for the notice, once they are all in."""
-        keys, subject = [f"{self._folder}{rank}.tally" for rank in range(self._workers)], self._subject()
-        found = self._store.get_many(keys)
-        if not all(found.get(key, b"").startswith(subject) for key in keys):
+        found = self._store.get_many(keys := self._tally_keys(self.notice))
+        if len(found) < len(keys):
             return None
-        totals: Vector = np.sum([np.frombuffer(found[key][len(subject) :]) for key in keys], axis=0).reshape(-1, 4)
+        totals: Vector = np.sum([np.frombuffer(found[key]) for key in keys], axis=0).reshape(-1, 4)
         return totals
 
-    def _subject(self) -> bytes:
-        return f"{self.notice.copy} {'final' if self.notice.ending else 'epoch'}\n".encode()
+    def _tally_keys(self, notice: Notice) -> list[str]:
+        subject = f"{notice.copy}.{'final' if notice.ending else 'epoch'}"
+        return [f"{self._folder}{subject}/{rank}.tally" for rank in range(self._workers)]

@@ -40,6 +40,7 @@ class ElasticLoop:
             self._options.patience
         )
         self._tick = 1.0 if record.is_remote else 0.05
+        self._last_update = time.monotonic()
         self._scored: tuple[str | None, str | None] = (None, None)
         self._absent: set[tuple[int, int]] = set()  # ranks, at the sequence at which they were not training
 
@@ -66,6 +67,9 @@ class ElasticLoop:
         return self._finish()
 
     def _join(self) -> None:
+        self._monitor.state = "training" if self._objective.rows else "waiting"
+        self._monitor.beat()  # first, or the others could take our new sequence for that of an absent rank
+        self._monitor.save_log()
         view = self._centre.read()
         sequence = int(view.sequences[self._rank])
         if self._options.staleness and self._objective.rows:
@@ -74,15 +78,12 @@ class ElasticLoop:
             sequence = max(sequence + 1, min((int(view.sequences[rank]) for rank in others), default=0))
             view = self._centre.apply(Update(self._rank, sequence, 0, np.zeros_like(view.values)))
         self._state = self._algorithm.join(self._seat.first, view, sequence, self._objective, self._rank)
-        self._monitor.state = "training" if self._objective.rows else "waiting"
-        self._monitor.beat()
-        self._monitor.save_log()
 
     def _exchange(self) -> None:
         self._state = self._algorithm.exchange(self._state, self._objective, self._centre, self._rank)
         if self._state.loss is not None and not math.isfinite(self._state.loss):
             raise self._workload.diverged()
-        self._monitor.tries = 0
+        self._monitor.tries, self._last_update = 0, time.monotonic()
 
     def _training(self, ranks: list[int]) -> list[int]:
         beats = self._record.heartbeats(self._marker.generation, ranks)
@@ -97,7 +98,8 @@ class ElasticLoop:
         return bool(behind - self._absent)
 
     def _wait_for_others(self) -> None:
-        time.sleep(self._tick / 50 if self._objective.rows else self._tick)
+        self._monitor.tries = 0  # waiting is no failure of ours
+        time.sleep(min(max((time.monotonic() - self._last_update) / 4, self._tick / 50), self._tick))
         self._state = self._algorithm.observe(self._state, self._centre.read(), self._objective)
 
     def _find_ending(self, signals: int) -> Notice | None:
@@ -116,9 +118,18 @@ class ElasticLoop:
         return self._seat.progress.algorithm_rounds + int(self._state.memory["updates"]) // self._marker.workers
 
     def _announce(self, ending: Notice) -> None:
-        if not self._board.read().ending:
-            copy = self._board.add_copy(self._centre.read().values)
-            self._board.replace(replace(ending, copy=copy, epoch=self._state.epoch))
+        if not (notice := self._board.read()).ending:
+            copy = notice.best_copy or self._board.add_copy(self._centre.read().values)
+            self._board.replace(
+                replace(
+                    notice,
+                    ending=ending.ending,
+                    state=ending.state,
+                    warning=ending.warning,
+                    copy=copy,
+                    epoch=self._state.epoch,
+                )
+            )
 
     def _look(self, *, is_new_epoch: bool) -> None:
         """Do whatever the board has left for anyone to do."""
@@ -173,23 +184,28 @@ class ElasticLoop:
         return notice
 
     def _checkpoint(self) -> None:
-        view, first = self._centre.read(), self._seat.first
-        counted = self._algorithm.observe(self._state, view, self._objective)
-        step = counted.epoch * self._algorithm.batches(self._objective)
-        state = replace_state(first, model=view.values, step=step, epoch=counted.epoch)
+        view, notice = self._centre.read(), self._board.notice
+        if not view.batches.any():
+            return  # it would pass for progress
+        epoch = self._algorithm.observe(self._state, view, self._objective).epoch
+        step = epoch * self._algorithm.batches(self._objective)
+        state = replace_state(self._seat.first, model=view.values, step=step, epoch=epoch)
+        best = self._board.get_copy(notice.best_copy) if notice.best_copy else None
         progress = replace(
-            self._seat.progress, rounds=self._report(0, None).rounds, algorithm_rounds=self._rounds_each()
+            self._seat.progress,
+            rounds=self._report(epoch, None).rounds,
+            algorithm_rounds=self._rounds_each(),
+            best_loss=None if best is None else notice.best_loss,
+            stale_epochs=epoch - notice.best_epoch,
         )
         checkpoints = Checkpoints(self._record, self._marker, self._monitor.log)
-        checkpoints.save_alone(Snapshot(progress, state, None), int(view.batches.sum()))
+        checkpoints.save_alone(Snapshot(progress, state, best), int(view.batches.sum()))
 
     def _report(self, epochs: int, loss: float | None) -> Report:
         rounds = int(self._state.memory["updates"]) // self._marker.workers
         return self._workload.report(self._seat.progress, rounds, epochs, loss)
 
     def _leave(self) -> Outcome:
-        if not self._objective.rows:
-            self._monitor.tries = 0  # waiting was all that it could do
         return Outcome("vacant", f"Rank {self._rank} neared its time limit.", Report())
 
     def _finish(self) -> Outcome:
@@ -202,6 +218,7 @@ class ElasticLoop:
         self._score(workload.parts)
         while self._rank > 0 or (totals := self._board.totals()) is None:
             if self._pace.signals() & Signal.HAND_OVER:
+                monitor.tries = 0  # our part is done
                 return self._leave()
             monitor.await_verdict(self._tick if self._rank else self._tick / 5)
             self._pace.decided()

@@ -35,7 +35,7 @@ class Invocation:
         self.lifetime: float = remaining() / 1000 if remaining else 1e8
         # Not the request id: Lambda's retries of an event share that.
         self._token = new_token()
-        self._is_guest = False
+        self.is_guest = False
         self.on_lambda = "AWS_LAMBDA_FUNCTION_NAME" in os.environ and hasattr(context, "invoked_function_arn")
         worker = os.environ.get("LAMBDAML_WORKER")
         self.site = Site(function=worker or context.invoked_function_arn) if self.on_lambda else Site()
@@ -47,7 +47,7 @@ class Invocation:
     def lend(self) -> "Invocation":
         """The same invocation, acting for another rank as well. Its time is billed only once."""
         guest = copy.copy(self)
-        guest.meter, guest._token, guest._is_guest = Meter(), new_token(), True
+        guest.meter, guest._token, guest.is_guest = Meter(), new_token(), True
         return guest
 
     def shorten(self, lifetime: float | None) -> None:
@@ -58,8 +58,8 @@ class Invocation:
 
     def heartbeat(self, rank: int) -> Heartbeat:
         seconds, now = time.monotonic() - self._started, time.time()
-        counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: 0 if self._is_guest else seconds}
-        if self.on_lambda and not self._is_guest:
+        counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: 0 if self.is_guest else seconds}
+        if self.on_lambda and not self.is_guest:
             architecture = "arm64" if platform.machine() == "aarch64" else "x86_64"
             counts |= {
                 "lambda.invocations": 1,
@@ -68,6 +68,7 @@ class Invocation:
         return Heartbeat(
             rank=rank,
             token=self._token,
+            guest=self.is_guest,
             time=now,
             expires=now + self.time_left(),
             pid=None if self.on_lambda else os.getpid(),

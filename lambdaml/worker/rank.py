@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -31,12 +32,10 @@ _LAST_MOMENT = 0.25  # seconds that an invocation keeps for returning
 
 
 class Rank:
-    def __init__(
-        self, record: Record, marker: Marker, rank: int, invocation: Invocation, *, is_guest: bool = False
-    ) -> None:
-        self._is_guest = is_guest
+    def __init__(self, record: Record, marker: Marker, rank: int, invocation: Invocation) -> None:
         self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
         self._launcher = launcher_for(marker.site, invocation.password)
+        self._centre_key = f"{record.messages}{marker.generation}/centre"
 
     def serve(self) -> Marker:
         """Returns the newest marker that this invocation knows of."""
@@ -45,31 +44,35 @@ class Rank:
             return marker
         invocation.shorten(marker.options.lifetime)
         monitor = Monitor(record, marker, self._rank, invocation, self._launcher)
-        if self._is_guest:
+        if invocation.is_guest:
             return (self._work(monitor) if monitor.claim() else None) or marker
-        if following := self._work(monitor) if monitor.claim() else self._stand_by():
+        if following := self._work(monitor) if monitor.claim() else self._stand_by(monitor):
+            if marker.is_asynchronous and following.state != "succeeded":
+                self._remove_centre()
             self._launch(following)
         return following or marker
 
-    def _stand_by(self) -> Marker | None:
+    def _stand_by(self, monitor: Monitor) -> Marker | None:
         """A duplicate leaves at the first sign of life. The retry of a dead worker sees none, and revives the job."""
         record, marker = self._record, self._marker
-        watch, first = Watch(record, marker, self._launcher, can_launch=self._invocation.can_launch), None
+        watch, first = Watch(record, marker, self._launcher, can_launch=False), None
         pause = min(beat_interval(marker) / 4, 0.5)
-        while self._invocation.time_left() > pause + _LAST_MOMENT:
+        while True:
             if following := record.marker(marker.generation + 1) or watch.look([self._rank]):
                 return following
-            beat = watch.beats.get(self._rank)
-            if beat != (first := first or beat) or (beat and beat.state == VACANT):
+            beat, is_last_look = watch.beats[self._rank], self._invocation.time_left() <= pause + _LAST_MOMENT
+            if beat.state == VACANT and not is_last_look and monitor.claim():
+                return self._work(monitor)
+            if beat != (first := first or beat) and not beat.guest and beat.state != VACANT:
                 return None
-            # Past its time limit the worker is certainly dead, and our own time may not last the timeout.
-            if beat and time.time() - max(beat.time, beat.expires) > 1:
-                return watch.mourn(self._rank, f"Rank {self._rank} died while {beat.state}.")
+            # Past its time limit the worker is certainly dead. And our own time may not last the timeout.
+            is_dead = time.time() - max(beat.time, beat.expires) > 1
+            is_dead |= is_last_look and time.time() - beat.time > marker.options.worker_timeout
+            if is_dead and beat.state != VACANT:
+                following = watch.mourn(self._rank, f"Rank {self._rank} died while {beat.state}.")
+            if following or is_last_look:
+                return following
             time.sleep(pause)
-        beat = watch.beats.get(self._rank)
-        if beat and time.time() - beat.time > marker.options.worker_timeout:
-            return watch.mourn(self._rank, f"Rank {self._rank} died while {beat.state}.")
-        return None
 
     def _work(self, monitor: Monitor) -> Marker | None:
         """The verdict; None if this worker leaves a generation that goes on."""
@@ -90,7 +93,10 @@ class Rank:
                     if outcome.state == "running":
                         return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
                     return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
-            return monitor.vacate(outcome.reason)
+            following = monitor.vacate(outcome.reason)
+            if not (following or self._invocation.is_guest):
+                self._see_started(marker, delay=1, ranks=[self._rank])  # the others may all be leaving too
+            return following
         except Superseded:
             return monitor.verdict
         except LambdaMLError as error:
@@ -98,7 +104,7 @@ class Rank:
 
     def _stand_in(self, guests: ThreadPoolExecutor, rank: int) -> None:
         """Setting up needs every shard. We do a late rank's part in it, so that the others need not wait."""
-        guests.submit(Rank(self._record, self._marker, rank, self._invocation.lend(), is_guest=True).serve)
+        guests.submit(Rank(self._record, self._marker, rank, self._invocation.lend()).serve)
 
     def _train(self, monitor: Monitor) -> Outcome:
         record, marker, invocation, options = self._record, self._marker, self._invocation, self._marker.options
@@ -119,10 +125,10 @@ class Rank:
             stack.enter_context(np.errstate(all="ignore"))  # NaN is caught in the loss
             group = Group(mailbox, options.pattern)
             if marker.is_asynchronous:
-                centre = open_centre(channel, f"{prefix}/centre", marker.workers, timeout, monitor.check)
+                centre = open_centre(channel, self._centre_key, marker.workers, timeout, monitor.check)
                 outcome = self._train_without_barrier(monitor, mailbox, group, centre)
                 if outcome.state != "vacant":
-                    channel.delete([f"{prefix}/centre"])
+                    channel.delete([self._centre_key])
                 return outcome
             trainer = Trainer(record, marker, group, monitor, invocation.meter)
             outcome = Loop(marker, trainer, group, mailbox, monitor, Pace(marker, invocation, monitor)).run()
@@ -142,7 +148,7 @@ class Rank:
             seat = furnish(record, marker, trainer, group, centre, mailbox.rounds)
             mailbox.close(min(marker.options.worker_timeout, invocation.time_left() / 2))
             monitor.replaceable = True
-        if self._is_guest:
+        if self._invocation.is_guest:
             return Outcome("vacant", f"Rank {self._rank} was late, and another prepared its shard.", Report())
         return ElasticLoop(record, marker, self._rank, seat, centre, monitor, Pace(marker, invocation, monitor)).run()
 
@@ -177,15 +183,25 @@ class Rank:
 
     def _launch(self, marker: Marker) -> None:
         """Two workers stay to start the next generation, the second in case the first dies."""
+        if marker.state != "running" or not self._invocation.can_launch or self._record.marker(marker.generation + 1):
+            return
+        if (slot := self._record.take_launcher_slot(marker.generation)) is not None:
+            self._see_started(marker, delay=slot, ranks=range(marker.workers))
+
+    def _see_started(self, marker: Marker, delay: float, ranks: Sequence[int]) -> None:
         invocation = self._invocation
-        if marker.state != "running" or not invocation.can_launch or self._record.marker(marker.generation + 1):
+        if not invocation.can_launch:
             return
-        if (slot := self._record.take_launcher_slot(marker.generation)) is None:
-            return
-        starter = Starter(self._record, marker, launcher_for(marker.site, invocation.password), delay=slot)
+        starter = Starter(self._record, marker, self._launcher, delay, ranks)
         try:
             starter.see_through(min(invocation.time_left() - _LAST_MOMENT, marker.options.start_timeout))
         except LambdaMLError as error:
             # A watching command may succeed where we cannot, so the job is not failed.
             key = self._record.rank_key(marker.generation, self._rank, "launch.log")
-            self._record.store.put(key, f"Could not launch this generation. {error}".encode())
+            self._record.store.put(key, f"Could not launch a successor. {error}".encode())
+
+    def _remove_centre(self) -> None:
+        """Of a generation that did not end in good order. A cache cannot list it for the verdict's writer."""
+        record, invocation = self._record, self._invocation
+        with suppress(LambdaMLError), open_store(record.channel(self._marker), password=invocation.password) as channel:
+            channel.delete([self._centre_key])

@@ -13,6 +13,7 @@ from lambdaml.models import tensor_file
 from lambdaml.models.scaling import Moments
 from lambdaml.sync.centre import Centre
 from lambdaml.sync.group import Group
+from lambdaml.worker.board import Board, Notice
 from lambdaml.worker.checkpoints import Progress
 from lambdaml.worker.shard_cache import ShardCache
 from lambdaml.worker.trainer import Trainer
@@ -49,6 +50,10 @@ def furnish(record: Record, marker: Marker, trainer: Trainer, group: Group, cent
         arrays = {"mean": moments.mean, "variance": moments.variance, **state.memory}
         record.store.put(_key(record, marker), tensor_file.pack(arrays, msgspec.json.encode(agreed)))
         centre.create(state.model)
+        if trainer.best_model is not None:
+            board, progress = Board(record, marker), trainer.progress
+            best_copy, best_epoch = board.add_copy(trainer.best_model), state.epoch - progress.stale_epochs
+            board.replace(Notice(best_copy=best_copy, best_epoch=best_epoch, best_loss=progress.best_loss))
     group.barrier()
     return Seat(trainer.workload, trainer.progress, state)
 

@@ -41,9 +41,9 @@ class Trainer:
             notes = ["No checkpoint could be read, so training began again."] if marker.checkpoint else []
             self.progress = Progress(algorithm=resolve(options.algorithm, objective), notes=notes)
             self.algorithm = build(self.progress.algorithm, asdict(options))
-            self.state, self._best_model = self.algorithm.init(objective.initial(), 0, objective, group), None
+            self.state, self.best_model = self.algorithm.init(objective.initial(), 0, objective, group), None
         else:
-            self.progress, self.state, self._best_model = restored.snapshot
+            self.progress, self.state, self.best_model = restored.snapshot
             self.algorithm = build(self.progress.algorithm, asdict(options))
         self._saved_state = self.state if restored else None
         if restored and restored.workers != group.workers:
@@ -82,7 +82,7 @@ class Trainer:
             return
         self._saved_state = self.state
         snapshot = Snapshot(
-            replace(self.progress, rounds=self.progress.rounds + rounds + 1), self.state, self._best_model
+            replace(self.progress, rounds=self.progress.rounds + rounds + 1), self.state, self.best_model
         )
         self._checkpoints.save(snapshot, self._group, replicated=self.algorithm.replicated)
 
@@ -91,7 +91,7 @@ class Trainer:
 
     def finish(self, rounds: int) -> Report:
         """Save the model and score it. The scoring comes second, so no rank waits for the saving unwatched."""
-        workload, x = self.workload, self.state.model if self._best_model is None else self._best_model
+        workload, x = self.workload, self.state.model if self.best_model is None else self.best_model
         if self._group.rank == 0:
             workload.save_model(x)
         return workload.conclude(self.report(rounds + 1), x, self._group.all_reduce(workload.tally(x, workload.parts)))
@@ -103,13 +103,13 @@ class Trainer:
         losses = self.workload.losses(x, parts, self._group.all_reduce(self.workload.tally(x, parts))) if parts else {}
         objective = losses.get("train", self.state.loss)
         if options.target_loss is not None and objective is not None and objective <= options.target_loss:
-            self._best_model = None
+            self.best_model = None
             return REACHED_TARGET
         if (loss := losses.get("validation")) is None or not options.patience:
             return None
         progress.stale_epochs += 1
         if progress.best_loss is None or loss < progress.best_loss:
-            progress.best_loss, progress.stale_epochs, self._best_model = loss, 0, x
+            progress.best_loss, progress.stale_epochs, self.best_model = loss, 0, x
         return plateau(options.patience) if progress.stale_epochs >= options.patience else None
 
     def _load_cached(self) -> Shard | None:

@@ -22,6 +22,7 @@ class Cause(object):
     FULL = 3
     NO_MODEL = 4
     UNLIKE_CALLS = 5
+    BUSY = 6
 
     _VALUES_TO_NAMES = {
         1: "BAD_REQUEST",
@@ -29,6 +30,7 @@ class Cause(object):
         3: "FULL",
         4: "NO_MODEL",
         5: "UNLIKE_CALLS",
+        6: "BUSY",
     }
 
     _NAMES_TO_VALUES = {
@@ -37,6 +39,7 @@ class Cause(object):
         "FULL": 3,
         "NO_MODEL": 4,
         "UNLIKE_CALLS": 5,
+        "BUSY": 6,
     }
 
 
