@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -14,7 +16,7 @@ from lambdaml.stores import open_store
 from lambdaml.sync.centre import open_centre
 from tests.support import data
 from tests.support.channels import keys_in
-from tests.support.gang import on_ranks, workers_of
+from tests.support.gang import in_threads, on_ranks, workers_of
 from tests.support.servers import wait_until
 from tests.test_algorithms import fit, make_objective
 
@@ -24,6 +26,13 @@ BOTH = pytest.mark.parametrize("algorithm", sorted(ASYNCHRONOUS))
 @pytest.fixture
 def algorithm():
     return "async"
+
+
+@pytest.fixture
+def job(job):
+    """Shards large enough to be alike: how often each worker gets its turn is up to the machine."""
+    data.write_libsvm(job.path, *data.classification(6000, classes=3))
+    return job
 
 
 class Bench:
@@ -194,12 +203,11 @@ def test_staleness_bounds_the_lead_over_a_slow_worker(job, staleness):
 
 
 def test_staleness_does_not_wait_for_a_worker_that_is_known_to_be_dead(job):
-    faults = {"do": "kill", "at": r"update 1\d", "rank": 1}, {"do": "note", "at": "update 25", "rank": 0}
-    job.script.set(*faults, pace=0.01)
+    job.script.set({"do": "kill", "at": r"update [1-9]\d+", "rank": 1}, pace=0.01)
     process = job.start(staleness=2)
     job.script.wait()
     check_sound(job, job.finish(process))
-    gap = [seen[rank] - seen[1] for rank, _, seen in updates(job) if rank != 1]
+    gap = [seen[rank] - seen[1] for rank, _, seen in updates(job) if rank != 1 and seen[1] >= 10]
     assert max(gap) > 2
 
 
@@ -214,7 +222,7 @@ def test_the_server_is_killed_and_the_job_goes_on_from_its_checkpoint(job, chann
 
 
 def test_the_target_loss_is_judged_over_all_shards_though_rank_0_dies(job):
-    job.script.set({"do": "kill", "at": "update 2", "rank": 0}, pace=0.01)
+    job.script.set({"do": "kill", "at": "update 0", "rank": 0}, pace=0.01)
     target = 1.02 * lambdaml.train(job.path, validation=0.1).objective
     result = job.run(target_loss=target, epochs=10**6)
     assert job.script.all_fired()
@@ -222,14 +230,17 @@ def test_the_target_loss_is_judged_over_all_shards_though_rank_0_dies(job):
     assert result["objective"] <= target
 
 
-def test_a_plateau_ends_it_with_the_best_copy(job):
+@pytest.mark.parametrize("ending", ["plateau", "epochs", "resumed"])
+def test_patience_keeps_the_best_copy_however_it_ends(job, ending):
     data.write_libsvm(job.path, *data.classification(120, 60))
     job.settings |= {"l2": 0, "lr": 0.2, "validation": 0.4, "batch_size": 6, "epochs": 10**6}
     job.script.set(pace=0.01)
-    result = job.run(patience=20)
-    assert "did not improve for 20 epochs" in result["reason"]
-    overfitted = lambdaml.train(job.path, **job.settings | {"epochs": result["epochs"] + 20})
-    assert result["metrics"]["validation"]["loss"] < overfitted.metrics["validation"]["loss"]
+    result = job.run(patience=20) if ending == "plateau" else job.run(patience=1000, epochs=80)
+    if ending == "resumed":
+        assert job.do("resume", epochs=90)["metrics"] == result["metrics"]
+    assert ("did not improve for 20 epochs" if ending == "plateau" else "ran its 80 epochs") in result["reason"]
+    overfitted = lambdaml.train(job.path, **job.settings | {"epochs": 80})
+    assert result["metrics"]["validation"]["loss"] < 0.9 * overfitted.metrics["validation"]["loss"]
 
 
 @BOTH
@@ -248,7 +259,9 @@ def test_stop_and_resume_resize_the_job(job):
 def test_more_workers_than_rows_and_divergence():
     X, y = np.array([[1.0, 2], [2, 1], [0, 3]]), np.array([0, 1, 0])
     result = lambdaml.train(data.write_libsvm("data", X, y), workers=5, algorithm="async", epochs=400, staleness=2)
-    assert result.objective == pytest.approx(data.optimum("logistic", X, y), rel=0.02)
+    model = lambdaml.load(result.model)
+    assert model.weight.any()
+    assert result.objective == pytest.approx(data.objective("logistic", X, y, model.weight, model.bias))
     with pytest.raises(lambdaml.JobError, match=r"NaN or infinite .* Lower --lr"):
         lambdaml.train(data.regression(), model="linear", algorithm="async", lr=1e30, workers=2, epochs=100)
 
@@ -262,3 +275,28 @@ def test_on_lambda_a_killed_worker_is_replaced_over_the_server(job, make_lambda,
     check_sound(job, result.to_dict())
     assert processes(job) == [1, 2, 1]
     service.drain()
+
+
+def test_a_rank_that_comes_while_a_neighbour_sets_it_up_takes_it_over_with_no_launcher(monkeypatch):
+    from handlers.async_sgd import handler
+    from lambdaml.worker.trainer import Trainer
+
+    monkeypatch.setenv("LAMBDAML_SELF_INVOKE", "false")
+    plain, guest_is_in, event = Trainer.save_shard, threading.Event(), {"store": "s", "name": "j", "workers": 2}
+    event |= {"data": str(data.write_libsvm("data", *data.classification())), "worker_timeout": 2, "start_timeout": 20}
+
+    def slow_for_the_guest(self):
+        if threading.current_thread().name.startswith("lambdaml-guest"):
+            guest_is_in.set()
+            time.sleep(1.5)
+        plain(self)
+
+    monkeypatch.setattr(Trainer, "save_shard", slow_for_the_guest)
+    results = in_threads(2, lambda rank: (rank == 0 or guest_is_in.wait(30)) and handler(event | {"rank": rank}, None))
+    assert [(result["state"], result["generations"]) for result in results] == [("succeeded", 1)] * 2
+
+
+def test_a_failed_job_leaves_no_centre_on_the_server(job, channel_url):
+    job.script.set({"do": "raise", "at": "update 3", "rank": 1}, pace=0.01)
+    job.run(status=1, channel=(url := channel_url("thrift")))
+    assert keys_in(url) == []

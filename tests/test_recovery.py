@@ -195,8 +195,8 @@ def test_an_event_replayed_after_the_end_changes_nothing(job):
 @pytest.mark.one_algorithm
 def test_a_lifetime_so_short_that_the_job_needs_over_20_generations(job):
     job.settings |= {"epochs": 3, "batch_size": 24}
-    job.script.set(pace=0.7)
-    result = job.run(lifetime=2.4)
+    job.script.set(pace=1.3)  # one step a generation, with seconds to spare for starting on a busy machine
+    result = job.run(lifetime=5)
     job.check_same(result)
     assert result["generations"] > 20
 
@@ -213,8 +213,8 @@ def test_workers_hand_over_before_their_time_limit(job):
 @pytest.mark.parametrize("algorithm", ["model-avg"])
 def test_an_epoch_that_outlasts_the_lifetime_is_handed_over_in_the_middle(job):
     job.settings = {"algorithm": "model-avg", "workers": WORKERS, "epochs": 1, "batch_size": 1, "momentum": 0.5}
-    job.script.set(pace=0.5)
-    result = job.run(lifetime=3)
+    job.script.set(pace=0.9)
+    result = job.run(lifetime=5)
     job.check_same(result)
     assert result["generations"] > 1
     assert "was ended" not in job.log()

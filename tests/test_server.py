@@ -156,3 +156,18 @@ def test_another_address_than_loopback_needs_a_token(thrift_server):
     # On a port that is taken, so that nothing would listen even if the check failed.
     assert "Put a token" in cli("serve", "--host", "0.0.0.0", "--port", thrift_server.port, status=2).stderr
     assert "Cannot listen" in cli("serve", "--port", thrift_server.port, status=2).stderr
+
+
+def test_pushes_that_fit_only_one_at_a_time_take_turns():
+    update = np.ones(700_000)
+    with servers.thrift_server("--memory", 12) as server:
+
+        def push_ten(_):
+            with ParameterClient(f"thrift://127.0.0.1:{server.port}", job="j") as client:
+                for _ in range(10):
+                    client.push_update("w", update)
+
+        with ParameterClient(f"thrift://127.0.0.1:{server.port}", job="j") as client:
+            client.register("w", 0 * update)
+            assert in_threads(4, push_ten) == [None] * 4
+            assert (client.pull("w") == 40).all()

@@ -325,3 +325,17 @@ def test_no_form_of_password_stays_in_an_address():
     assert Address.parse(str(Address.parse("redis://user:secret@host"))) == Address("redis", "host", user="user")
     with pytest.raises(InputError, match="needs a scheme"):
         Address.parse(":secret@host:6379")
+
+
+def test_a_folders_lock_has_a_deadline(tmp_path):
+    import fcntl
+
+    store = open_store(str(tmp_path))
+    store.lock_seconds = 0.1
+    store.put_many({"held": b"1", "beside": b"1"})
+    version = store.get_versioned("held")[1]
+    with (tmp_path / "held").open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert store.compare_and_swap("beside", version, b"2")
+        with pytest.raises(StoreError, match="has been locked"):
+            store.compare_and_swap("held", version, b"2")

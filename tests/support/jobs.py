@@ -23,8 +23,8 @@ _SGD = {"batch_size": 20, "epochs": 4, "momentum": 0.9, "lr_decay": 0.8}
 SETTINGS = {
     "grad-avg": _SGD,
     "model-avg": _SGD | {"local_steps": 2},
-    "async": {"batch_size": 20, "epochs": 60},
-    "async-easgd": {"batch_size": 20, "epochs": 60},
+    "async": {"batch_size": 200, "epochs": 60},
+    "async-easgd": {"batch_size": 200, "epochs": 60},
     "newton": {},
     "lbfgs": {},
     "admm": {"l1": 0.01},
