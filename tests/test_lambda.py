@@ -320,3 +320,19 @@ def test_a_second_launch_event_starts_the_ranks_that_the_first_did_not(make_lamb
     assert cli_json("status", "job", "--on", "lambda")["state"] == "succeeded"
     secret = event | {"rank": 0, "channel": "redis://hunter2@127.0.0.1:1"}
     assert "password never travels" in invoke("worker", secret)["errorMessage"]
+
+
+def test_a_worker_that_overruns_the_functions_deadline_is_killed_and_replaced(make_lambda, job):
+    service = make_lambda({"Timeout": 8})
+    service.functions["lambdaml-worker"]["Handler"] = "probe.faulty"
+    service.environment["FAULTS"] = str(job.script.folder)
+    job.script.set({"do": "compute", "at": "step 2", "rank": 0, "seconds": 1000})
+    result = lambdaml.train(job.path, on="lambda", workers=1, max_time=120)
+    assert (result.state, result.generations) == ("succeeded", 2)
+    assert (True, b'{"errorType": "Sandbox.Timedout"}') in service.outcomes
+    # Events are references, far below the limit that the local Lambda enforces.
+    assert max(len(call.payload) for call in service.calls) < 300
+    client = boto3.client("lambda")
+    with pytest.raises(client.exceptions.ClientError, match="RequestEntityTooLarge"):
+        client.invoke(FunctionName="lambdaml-worker", InvocationType="Event", Payload=b" " * (2**20 + 1))
+    service.drain()
