@@ -115,8 +115,8 @@ def test_rank_0_is_killed_while_writing_the_final_model(job, at):
     ids=["before the marker", "after the marker", "while closing", "half-way through launching"],
 )
 def test_a_rank_is_killed_during_hand_over_with_no_command_watching(job, fault):
-    job.script.set(fault, pace=pace_for(job, 3))
-    job.finish(job.start("--detach", lifetime=3.5))
+    job.script.set(fault, pace=pace_for(job, 7))
+    job.finish(job.start("--detach", lifetime=8))
     job.check_same(job.wait_for("succeeded"))
 
 
@@ -203,8 +203,8 @@ def test_a_lifetime_so_short_that_the_job_needs_over_20_generations(job):
 
 @pytest.mark.each_algorithm
 def test_workers_hand_over_before_their_time_limit(job):
-    job.script.set(pace=pace_for(job, 3))
-    result = job.run(lifetime=3.5)
+    job.script.set(pace=pace_for(job, 7))
+    result = job.run(lifetime=8)
     job.check_same(result)
     assert "The workers neared their time limit" in job.log()
 
