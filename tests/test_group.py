@@ -122,7 +122,9 @@ def test_messages_do_not_pile_up_and_nobody_lists(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("pattern", "workers", "absent"), [("one-hop", 4, 2), ("tree", 19, 17), ("segmented", 4, 3)])
 def test_a_timeout_names_the_missing_rank_on_every_other(tmp_path, pattern, workers, absent):
     def rank_main(rank):
-        group = lambdaml.connect(tmp_path, job="j", rank=rank, workers=workers, timeout=2, pattern=pattern)
+        group = lambdaml.connect(tmp_path, job="j", rank=rank, workers=workers, pattern=pattern)
+        group.barrier()
+        group._mailbox._timeout = 2  # only now: on a busy machine, the meeting may take longer
         if rank != absent:
             with group:
                 group.all_reduce(np.ones(4))
@@ -130,6 +132,25 @@ def test_a_timeout_names_the_missing_rank_on_every_other(tmp_path, pattern, work
     errors = in_threads(workers, rank_main)
     assert errors.pop(absent) is None
     assert all(error.missing == [absent] and f"from rank {absent} within 2 s" in str(error) for error in errors)
+
+
+def test_a_rank_that_gave_up_first_is_not_blamed(tmp_path):
+    def connect(rank):
+        return lambdaml.connect(tmp_path, job="j", rank=rank, workers=3, pattern="tree")
+
+    leader, early, _ = in_threads(3, connect)
+    leader._mailbox._timeout = early._mailbox._timeout = 0.05
+    look = leader._mailbox.arrived
+
+    def look_once_the_other_has_left(letters):
+        with pytest.raises(SyncError), early:
+            early.barrier()
+        return look(letters)
+
+    leader._mailbox.arrived = look_once_the_other_has_left
+    with pytest.raises(SyncError) as caught:
+        leader.barrier()
+    assert caught.value.missing == [2]
 
 
 @pytest.mark.parametrize(("present", "missing"), [([0, 1], "ranks 2, 3"), ([1, 2, 3], "rank 0")])

@@ -100,6 +100,7 @@ class Mailbox:
         found = self._wait(list(senders), self._timeout, audit=self.store.profile.volatile)
         if len(found) < len(senders):
             missing = set(blame() if blame else ()) or {senders[key] for key in senders.keys() - found.keys()}
+            self._watch()  # a rank that gave up first has withdrawn its messages, and is not to blame
             raise SyncError(
                 f"Job {self._job!r}, round {self.rounds + 1}: nothing came from {name_ranks(missing)} within "
                 f"{self._timeout:g} s. Check that every rank is running and makes the same calls with the same "
