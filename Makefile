@@ -12,7 +12,7 @@ test: .venv/dev
 
 chaos: .venv/dev
 	scripts/install-servers.sh
-	$(BIN)/pytest -n 2 --chaos tests/test_recovery.py
+	$(BIN)/pytest -n 2 --chaos
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -12,6 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from lambdaml.client.history import read_history
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.trace import PHASES
+from lambdaml.stores import open_durable
+
 
 def write_dense_libsvm(path: Path, rows: int, features: int = 28) -> Path:
     """Normal features to six digits, with labels from a logistic model."""
@@ -26,6 +31,14 @@ def write_dense_libsvm(path: Path, rows: int, features: int = 28) -> Path:
     return path
 
 
+def write_dense_arrays(folder: Path, rows: int, features: int = 28) -> Path:
+    random = np.random.default_rng(0)
+    X = random.standard_normal((rows, features), np.float32)
+    np.save(folder / "X.npy", X)
+    np.save(folder / "y.npy", X @ random.normal(size=features) / 3 + random.logistic(size=rows) > 0)
+    return folder / "X.npy"
+
+
 def timed(*words: object) -> tuple[float, str]:
     """The seconds that a whole Python process takes, and what it prints."""
     started = time.perf_counter()
@@ -38,6 +51,29 @@ def timed(*words: object) -> tuple[float, str]:
 def timed_train(data: Path, *options: object) -> tuple[float, dict]:
     seconds, output = timed("-m", "lambdaml", "train", data, "--store", data.parent / "store", "--json", *options)
     return seconds, json.loads(output)
+
+
+def _record(result: dict) -> Record:
+    return Record.open(open_durable(result["store"]), result["job"])
+
+
+def counts_of(result: dict) -> dict[str, float]:
+    return _record(result).latest().counts
+
+
+def training_seconds(result: dict) -> float:
+    """From the end of loading to the last round: without start-up, and without scoring and saving the model."""
+    history = read_history(_record(result))
+    own = [span for span in history.timeline if span["rank"] == 0]
+    loading = [span for span in own if span["load"]][-1]
+    return history.progress[-1]["seconds"] - (loading["end"] - loading["compute"])
+
+
+def phases(result: dict, *, training_only: bool = False) -> dict[str, float]:
+    """The average worker's seconds in each."""
+    spans = read_history(_record(result)).timeline
+    spans = [span for span in spans if not (training_only and (span["load"] or span["save"]))]
+    return {phase: sum(span[phase] for span in spans) / result["workers"] for phase in PHASES}
 
 
 def machine() -> str:

@@ -9,6 +9,7 @@ Parameters:
   CodeVersion: {Type: String, Default: "", Description: "The version of LambdaML in the zip, which clients check."}
   CodeAdditions: {Type: String, Default: "", Description: "Which of deploy's options added to the zip."}
   ImageUri: {Type: String, Default: "", Description: "An image in ECR, to run in place of a zip."}
+  HasRepository: {Type: String, Default: "false", AllowedValues: ["true", "false"], Description: "For built images."}
   Python: {Type: String, Default: "3.13", AllowedValues: ["3.11", "3.12", "3.13"]}
   Architecture: {Type: String, Default: x86_64, AllowedValues: [x86_64, arm64]}
   Memory: {Type: Number, Default: 1769, MinValue: 128, MaxValue: 10240, Description: "In MB; 1769 is one vCPU."}
@@ -29,6 +30,7 @@ Parameters:
 Conditions:
   IsImage: !Not [!Equals [!Ref ImageUri, ""]]
   HasCode: !Or [!Condition IsImage, !Not [!Equals [!Ref CodeKey, none]]]
+  KeepsImages: !Equals [!Ref HasRepository, "true"]
   HasCodeBucket: !Not [!Equals [!Ref CodeBucket, ""]]
   HasCustom: !And [!Condition HasCode, !Not [!Equals [!Ref CustomHandler, ""]]]
   HasDataBuckets: !Not [!Equals [!Join ["", !Ref DataBucketArns], ""]]
@@ -53,6 +55,24 @@ Resources:
         Rules:
           - {Id: expire-messages, Status: Enabled, Prefix: messages/, ExpirationInDays: 1}
           - {Id: abandoned-uploads, Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}}
+
+  Repository:
+    Type: AWS::ECR::Repository
+    Condition: KeepsImages
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      EmptyOnDelete: true
+      ImageTagMutability: IMMUTABLE
+      RepositoryPolicyText:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: lambda.amazonaws.com}
+            Action: ["ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
+            Condition:
+              StringLike:
+                aws:sourceArn: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-*
 
   Table:
     Type: AWS::DynamoDB::Table
@@ -399,6 +419,7 @@ Resources:
 Outputs:
   Bucket: {Value: !Ref Bucket}
   Store: {Value: !Sub "s3://${Bucket}"}
+  Repository: {Condition: KeepsImages, Value: !GetAtt Repository.RepositoryUri}
   TableChannel: {Value: !Sub "dynamodb://${Table}"}
   WorkerFunction: {Condition: HasCode, Value: !Ref WorkerFunction}
   LaunchFunction: {Condition: HasCode, Value: !Ref LaunchFunction}

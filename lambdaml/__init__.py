@@ -1,6 +1,7 @@
 """Train models on AWS Lambda, with no cluster.
 
-The names in ``__all__`` are the public interface. Every submodule is private.
+The names in ``__all__`` are the public interface. Every submodule is private, though ``lambdaml.torch`` is
+there to be imported.
 """
 
 from importlib import import_module as _import_module
@@ -12,9 +13,11 @@ from lambdaml.errors import InputError, JobError, LambdaMLError, StoreError, Syn
 if _TYPE_CHECKING:
     from lambdaml.client.train import train
     from lambdaml.jobs.result import Result
-    from lambdaml.models.model import Model, load
+    from lambdaml.models.model import Model
+    from lambdaml.models.model_file import load
+    from lambdaml.script.state import load_state, save_state, time_left
+    from lambdaml.sync.connecting import connect
     from lambdaml.sync.group import Group
-    from lambdaml.sync.meeting import connect
     from lambdaml.sync.parameters import ParameterClient
 
 __all__ = [
@@ -29,6 +32,9 @@ __all__ = [
     "SyncError",
     "connect",
     "load",
+    "load_state",
+    "save_state",
+    "time_left",
     "train",
 ]
 
@@ -38,8 +44,11 @@ _HOMES = {
     "Model": "lambdaml.models.model",
     "ParameterClient": "lambdaml.sync.parameters",
     "Result": "lambdaml.jobs.result",
-    "connect": "lambdaml.sync.meeting",
-    "load": "lambdaml.models.model",
+    "connect": "lambdaml.sync.connecting",
+    "load": "lambdaml.models.model_file",
+    "load_state": "lambdaml.script.state",
+    "save_state": "lambdaml.script.state",
+    "time_left": "lambdaml.script.state",
     "train": "lambdaml.client.train",
 }
 

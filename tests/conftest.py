@@ -1,6 +1,7 @@
 import os
 import secrets
 import shutil
+import signal
 from contextlib import ExitStack, closing
 
 # Before NumPy loads: many ranks run as threads of this process.
@@ -11,6 +12,9 @@ import boto3
 import hypothesis
 import pytest
 
+from lambdaml.aws.image import write_context
+from lambdaml.aws.package import Additions
+from lambdaml.aws.runtime import Runtime
 from lambdaml.aws.sources import code_version
 from tests.support import local_lambda, servers
 from tests.support.gang import cli
@@ -20,11 +24,21 @@ from tests.support.template import Template
 hypothesis.settings.register_profile("suite", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("suite")
 
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb", "thrift"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chaos", action="store_true", help="run every fault with every algorithm, and 200 schedules")
+    parser.addoption(
+        "--chaos", action="store_true", help="also run the slow tests, and every fault with every algorithm"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--chaos"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -117,15 +131,17 @@ def task_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def make_lambda(task_folder, make_bucket, tmp_path, monkeypatch):
-    """Starts a local Lambda with the template's functions and a new bucket."""
+def make_lambda(request, make_bucket, tmp_path, monkeypatch):
+    """Starts a local Lambda with the template's functions and a new bucket. It runs the zip, or the image's code."""
     with ExitStack() as stack:
 
-        def make(parameters=None, **settings):
-            template = Template(
-                {"CodeKey": "code.zip", "CodeVersion": code_version()} | (parameters or {}), make_bucket()
-            )
-            service = stack.enter_context(local_lambda.LocalLambda(template, task_folder, tmp_path, **settings))
+        def make(parameters=None, image=False, **settings):
+            parameters = (parameters or {}) | ({"ImageUri": "image"} if image else {})
+            template = Template({"CodeKey": "code.zip", "CodeVersion": code_version()} | parameters, make_bucket())
+            code = tmp_path / "image/task" if image else request.getfixturevalue("task_folder")
+            if image:
+                write_context(Runtime(), Additions(), code.parent)
+            service = stack.enter_context(local_lambda.LocalLambda(template, code, tmp_path, **settings))
             monkeypatch.setenv("AWS_ENDPOINT_URL_LAMBDA", service.endpoint)
             return service
 

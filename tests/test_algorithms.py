@@ -1,19 +1,14 @@
-"""The maths, against independent solvers and identities. Ranks are threads with real collectives."""
+"""The maths, against independent solvers and identities. Ranks are threads."""
 
 from functools import cache
 
 import numpy as np
 import pytest
-import scipy.sparse
 
 from lambdaml.algorithms.select import build
-from lambdaml.data.dataset import Dataset
-from lambdaml.data.source import Schema
-from lambdaml.models.linear import LinearObjective
-from lambdaml.models.scaling import measure
 from tests.support import data
+from tests.support.fitting import fit, make_objective
 from tests.support.gang import on_ranks
-from tests.support.jobs import SYNCHRONOUS
 
 PROBLEMS = {
     "binary": ("logistic", data.bundled("breast_cancer")),
@@ -28,35 +23,6 @@ PROBLEMS = {
 def optimum(problem, l1=0.0):
     kind, (X, y) = PROBLEMS[problem]
     return data.optimum(kind, X, y, l1)
-
-
-def make_objective(group, kind, X, y, rows=slice(None), sparse=False, **penalties):
-    classes, codes = np.unique(y, return_inverse=True)
-    schema = Schema(features=X.shape[1], classes=None if kind == "linear" else [str(c) for c in classes])
-    features = X[rows].astype(np.float32)
-    dataset = Dataset(
-        scipy.sparse.csr_array(features) if sparse else features, (y if kind == "linear" else codes)[rows]
-    )
-    return LinearObjective(kind, schema, dataset, measure(dataset, group), **penalties)
-
-
-def fit(name, kind, X, y, cuts=(0.1, 0.5), l1=0.0, l2=None, sparse=False, by_label=True, **options):
-    """Each rank's model and final state. By default the shards are uneven and unlike."""
-    order = np.argsort(y, kind="stable") if by_label else np.arange(len(y))
-    parts = np.split(order, [round(cut * len(y)) for cut in cuts])
-    algorithm = build(name, options)
-
-    def work(group):
-        objective = make_objective(group, kind, X, y, parts[group.rank], sparse, l1=l1, l2=l2)
-        state = algorithm.init(objective.initial(), 0, objective, group)
-        while not (state.converged or algorithm.finished(state)):
-            assert state.step < (algorithm.most_rounds or np.inf)
-            for array in (state.model, *state.memory.values()):
-                array.flags.writeable = False
-            state = algorithm.round(state, objective, group)
-        return objective.to_model(state.model), state
-
-    return on_ranks(len(parts), work)
 
 
 def reached(problem, name, l1=0.0, **settings):
@@ -132,22 +98,6 @@ def test_separable_rows_without_a_penalty_end_with_finite_weights(name):
     assert (model.predict(X) == y).all()
 
 
-@pytest.mark.parametrize("name", SYNCHRONOUS)
-def test_all_ranks_end_with_the_same_bits_even_with_an_empty_shard(name):
-    X, y = data.classification()
-    results = fit(name, "logistic", X, y, cuts=(0.01, 0.01, 0.6), batch_size=32, epochs=2, by_label=False)
-    assert len({state.model.tobytes() for _, state in results}) == 1
-    assert (results[0][0].predict(X) == y).mean() > 0.75
-
-
-@pytest.mark.parametrize("name", SYNCHRONOUS)
-def test_sparse_and_dense_rows_give_the_same_model(name):
-    X, y = data.classification(classes=3)
-    X[np.random.default_rng(0).random(X.shape) < 0.6] = 0
-    dense, sparse = (fit(name, "logistic", X, y, sparse=flag, batch_size=50, epochs=2)[0][0] for flag in (False, True))
-    np.testing.assert_allclose(sparse.weight, dense.weight, atol=1e-6)
-
-
 @pytest.mark.parametrize("lr", [None, 0.5])
 def test_full_batch_grad_avg_equals_one_worker(lr):
     X, y = data.classification(classes=3)
@@ -202,7 +152,7 @@ def test_an_epoch_takes_every_row_once_in_a_fresh_order():
     class Recording:
         rows, largest_shard = 10, 100
 
-        def loss_gradient(self, x, batch):
+        def loss_gradient(self, x, batch, draw):
             seen.extend(batch)
             return 0.0, x
 
@@ -216,12 +166,3 @@ def test_a_period_longer_than_the_run_still_ends_with_an_average():
     X, y = data.classification()
     results = fit("model-avg", "logistic", X, y, batch_size=100, epochs=2, local_steps=1000)
     assert all((state.model == state.memory["replica"]).all() and state.model.any() for _, state in results)
-
-
-@pytest.mark.parametrize("name", ["grad-avg", "model-avg"])
-def test_sgd_with_its_defaults_nears_the_optimums_accuracy(name):
-    X, y = data.classification(20_000, 20)
-    best, model = (
-        fit(each, "logistic", X, y, cuts=(0.25, 0.5, 0.75), by_label=False)[0][0] for each in ("newton", name)
-    )
-    assert (model.predict(X) == y).mean() == pytest.approx((best.predict(X) == y).mean(), abs=0.005)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import zipfile
@@ -212,7 +213,7 @@ def test_an_image_in_a_vpc_and_the_doctors_view_of_its_routes(aws):
     group = ec2.create_security_group(GroupName="g", Description="g", VpcId=vpc)["GroupId"]
     image = "000000000000.dkr.ecr.us-east-1.amazonaws.com/lambdaml:1"
     network = "--subnet", subnet, "--security-group", group
-    outputs = cli_json("deploy", "--name", "boxed", "--image-uri", image, *network)["outputs"]
+    outputs = cli_json("deploy", "--name", "boxed", "--image", image, *network)["outputs"]
     functions = boto3.client("lambda")
     assert functions.get_function(FunctionName="boxed-admm")["Code"]["ImageUri"] == image
     # ministack drops the template's VpcConfig.
@@ -224,6 +225,45 @@ def test_an_image_in_a_vpc_and_the_doctors_view_of_its_routes(aws):
     assert "NAT gateway" in routes["remedy"]
     boto3.client("s3").delete_bucket(Bucket=outputs["Bucket"])
     assert cli_json("destroy", "--name", "boxed")["removed"]
+
+
+def test_an_image_is_built_and_pushed_once_and_goes_with_the_stack(aws, tmp_path, monkeypatch):
+    """A script stands in for Docker: it notes its commands, keeps the context, and tells ECR of the push."""
+    docker = tmp_path / "bin/docker"
+    docker.parent.mkdir()
+    docker.write_text(f"""#!{sys.executable}
+import json, shutil, sys
+words = sys.argv[1:]
+print(json.dumps([words, sys.stdin.read() if words[0] == "login" else ""]), file=open("{tmp_path}/commands", "a"))
+if words[0] == "buildx":
+    shutil.copytree(words[-1], "{tmp_path}/context")
+if words[0] == "push":
+    import boto3
+    name, tag = words[1].partition("/")[2].split(":")
+    boto3.client("ecr").put_image(repositoryName=name, imageTag=tag, imageManifest="{{}}")
+""")
+    Path("more.txt").write_text("torchvision\n")
+    words = "deploy", "--name", "torchy", "--image", "--arch", "arm64", "--requirements", "more.txt", *CUSTOM
+    monkeypatch.setenv("PATH", str(docker.parent))
+    assert "or build the image elsewhere" in cli(*words, status=2).stderr
+    docker.chmod(0o755)
+    outputs = cli_json(*words)["outputs"]
+    assert cli_json(*words)["changes"] == []
+
+    commands = [json.loads(line) for line in Path("commands").read_text().splitlines()]
+    (build, _), (login, password), (push, _) = (command for command in commands if command[0] != ["info"])
+    uri = boto3.client("lambda").get_function(FunctionName="torchy-worker")["Code"]["ImageUri"]
+    assert uri.startswith(f"{outputs['Repository']}:")
+    assert {"linux/arm64", "--provenance=false", "PYTHON=3.13", "TORCH=2.13.0", uri} <= set(build)
+    assert (login[-2:], push) == (["--password-stdin", uri.partition("/")[0]], ["push", uri])
+    assert password and password not in login
+    copied = re.findall(r"^COPY (\S+)", Path("context/Dockerfile").read_text(), re.MULTILINE)
+    assert all(
+        Path("context", path).exists() for path in [*copied, "task/handlers/worker.py", "task/custom_handler.py"]
+    )
+    assert "torchvision" in Path("context/requirements.txt").read_text().split()
+    cli("destroy", "--name", "torchy")
+    assert boto3.client("ecr").describe_repositories()["repositories"] == []
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import threading
 import time
 
 import numpy as np
@@ -10,8 +11,10 @@ from lambdaml.stores import open_store
 from lambdaml.stores.base import Profile
 from lambdaml.stores.folder import FolderStore
 from lambdaml.sync.choice import PATTERNS
+from lambdaml.sync.group import sum_with_counts
 from tests.support.channels import keys_in
 from tests.support.gang import in_threads, on_ranks
+from tests.support.memory import MemoryStore, in_memory
 
 
 def values(rank, size):
@@ -241,3 +244,67 @@ def test_objects_are_refused_and_a_closed_group_says_so(tmp_path):
         group.all_gather(np.array([{}]))
     with pytest.raises(SyncError, match="closed"):
         group.barrier()
+
+
+def test_background_reductions_return_at_once_keep_their_order_and_own_their_input(channel):
+    begun = threading.Event()
+
+    def work(group):
+        assert group.rank == 0 or begun.wait(60)
+        x = np.ones(3)
+        first = group.all_reduce(x, async_op=True)
+        x += 1
+        second = group.all_reduce(x, "max", async_op=True)
+        assert group.rank or not first.done()
+        begun.set()
+        return group.all_reduce(x + 1)[0], second.wait()[0], first.wait()[0]
+
+    assert on_ranks(3, work, channel) == [(9, 2, 3)] * 3
+
+
+def test_a_failure_in_the_background_reaches_its_waiter_and_an_exception_ends_the_wait(tmp_path):
+    with pytest.raises(SyncError, match="must make the same calls"):
+        on_ranks(2, lambda group: group.all_reduce(np.ones(2 + group.rank), async_op=True).wait())
+    waiting, _ = in_threads(2, lambda rank: lambdaml.connect(tmp_path, job="j", rank=rank, workers=2, timeout=3600))
+    with pytest.raises(KeyError), waiting:
+        pending = waiting.all_reduce(np.ones(2), async_op=True)
+        raise KeyError
+    assert isinstance(pending.exception(), SyncError)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 50])
+def test_a_hierarchical_mean_is_the_flat_one_and_its_first_stage_stands_alone(size):
+    values = np.random.default_rng(0).normal(size=(70, 5))
+
+    def work(group):
+        own = values[group.rank]
+        return [group.all_reduce(own, "mean", group_size=size, across_groups=flag) for flag in (True, False)]
+
+    for rank, (whole, within) in enumerate(in_memory(70, work)):
+        np.testing.assert_allclose(whole, values.mean(0))
+        np.testing.assert_allclose(within, values[rank - rank % size :][:size].mean(0))
+
+
+@pytest.mark.parametrize("workers", [1, 3, 20])
+def test_bf16_halves_the_bytes_accumulates_in_float32_and_gives_the_same_bits_in_every_pattern(workers):
+    import torch
+
+    values = torch.randn(workers, 200_000, generator=torch.Generator().manual_seed(0))
+    values[0, :3] = torch.tensor([np.nan, np.inf, -0.0])
+    sixteens = [sum(rows.bfloat16().float()).bfloat16().float() for rows in values.split(16)]
+    expected = sum(sixteens).bfloat16().float().numpy()
+
+    def work(group):
+        return sum_with_counts(group, [100_001], values[group.rank].numpy(), "bf16")
+
+    for pattern in ("one-hop", "leader", "tree", "segmented"):
+        for counts, total in in_memory(workers, work, pattern=pattern):
+            assert counts == [100_001 * workers]
+            np.testing.assert_array_equal(total, expected)
+    written = []
+    for compress in ("bf16", None):
+        in_memory(
+            workers, lambda group: group.all_reduce(values[group.rank]), store := MemoryStore(), compress=compress
+        )
+        written.append(store.bytes_written)
+    assert written[0] == pytest.approx(written[1] / 2, rel=0.02)

@@ -201,7 +201,6 @@ def test_a_lifetime_so_short_that_the_job_needs_over_20_generations(job):
     assert result["generations"] > 20
 
 
-@pytest.mark.each_algorithm
 def test_workers_hand_over_before_their_time_limit(job):
     job.script.set(pace=pace_for(job, 7))
     result = job.run(lifetime=8)
@@ -375,6 +374,7 @@ def test_every_event_is_delivered_twice_and_once_more_after_the_end(job, make_la
     assert json.loads(replayed["Payload"].read()) == result
 
 
+@pytest.mark.slow
 @pytest.mark.one_algorithm
 @pytest.mark.parametrize("watched", [False, True], ids=["loops allowed, detached", "loops stopped, watched"])
 def test_over_20_generations_on_lambda_with_a_concurrency_of_n_plus_2(job, make_lambda, watched):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lambdaml.algorithms.base import State
-from lambdaml.algorithms.sgd import Sgd
+from lambdaml.algorithms.sgd import Sgd, equal_weight
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.centre import Centre, Update, View
 
@@ -36,10 +36,8 @@ class Asynchronous(Sgd):
 
     def exchange(self, state: State, objective: Objective, centre: Centre, rank: int) -> State:
         """Take the local steps, then update the centre. The loss is NaN, and nothing is sent, if they diverge."""
-        # The centre weighs workers alike, so each weighs its own gradient by its share of the rows.
-        weight = objective.rows * np.count_nonzero(objective.shard_rows) / objective.total_rows
         start = state.memory["replica"]
-        state = self.take_local_steps(state, self.local_steps, objective, rank, weight)
+        state = self.take_local_steps(state, self.local_steps, objective, rank, equal_weight(objective))
         replica, (loss, rows) = state.memory["replica"], state.memory["unsent"]
         if not np.isfinite(replica).all():
             return replace(state, loss=np.nan)

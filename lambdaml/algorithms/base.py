@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,15 @@ class State:
     def number(self, name: str) -> float:
         return float(self.memory[name])
 
+    def count(self, name: str) -> int:
+        """A counter, which starts at zero."""
+        return int(self.memory.get(name, 0))
+
+
+class Conclusion(NamedTuple):
+    model: Vector
+    replica_distance: float | None = None  # where workers end apart: their root mean square distance, over its length
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
@@ -51,6 +60,10 @@ class Synchronous(Algorithm):
     @abstractmethod
     def round(self, state: State, objective: Objective, group: Group) -> State:
         """A bounded amount of work. All ranks make the same collective calls in it, perhaps none."""
+
+    def conclude(self, state: State, objective: Objective, group: Group) -> Conclusion:
+        """The model to save, if training ends here. It could still go on from the state."""
+        return Conclusion(state.model)
 
 
 def soft_threshold(x: Vector, by: Vector) -> Vector:

@@ -23,7 +23,7 @@ class Problem:
     """``weight`` times the summed loss, plus ``ridge/2 (x - anchor)^2`` and ``lasso |x|``, by coordinate."""
 
     weight: float
-    ridge: Vector
+    ridge: Vector | float
     lasso: Vector | None = None
     anchor: Vector | float = 0.0
 

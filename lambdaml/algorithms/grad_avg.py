@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lambdaml.algorithms.base import State, Synchronous
 from lambdaml.algorithms.sgd import Sgd
 from lambdaml.models.objective import Objective
-from lambdaml.sync.group import Group
+from lambdaml.sync.group import Group, sum_with_counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +16,14 @@ class GradAvg(Sgd, Synchronous):
     and with full batches it reaches the optimum.
     """
 
+    compress: str | None = None
+
     def round(self, state: State, objective: Objective, group: Group) -> State:
         loss, gradient, rows = self.batch_sums(state.model, state.step, objective, group.rank)
-        sums = group.all_reduce(np.concatenate(([loss, rows], gradient)))
-        gradient = sums[2:] / sums[1] + objective.ridge * state.model
+        loss_and_rows, gradient = sum_with_counts(group, [loss, rows], gradient, self.compress)
+        gradient /= float(loss_and_rows[1])
+        gradient = objective.penalised(gradient, state.model)
         lr = self.rate(state, state.epoch)
-        model, velocity = self.descend(state.model, state.memory["velocity"], gradient, lr)
+        model, velocity = self.descend(state.model, state.memory["velocity"], gradient, lr, objective)
         state = replace(state, step=state.step + 1).remember(velocity=velocity)
-        return self.publish(state, model, sums[:2], objective)
+        return self.publish(state, model, loss_and_rows, objective)

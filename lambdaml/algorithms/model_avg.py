@@ -1,48 +1,76 @@
 """Model averaging."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import lru_cache
 
 import numpy as np
 
-from lambdaml.algorithms.base import State, Synchronous
-from lambdaml.algorithms.sgd import Sgd
+from lambdaml.algorithms.base import State
+from lambdaml.algorithms.periodic import STEPS_AT_A_TIME, Periodic
 from lambdaml.models.objective import Objective, Vector
-from lambdaml.sync.group import Group
+from lambdaml.sync.group import Group, sum_with_counts
 
-# Steps in one call of ``round``, between which the worker may save its state and hand over.
-_STEPS_AT_A_TIME = 32
+
+@lru_cache(maxsize=1)
+def participants(seed: int, number: int, share: float, shard_rows: tuple[int, ...]) -> frozenset[int]:
+    """The ranks that take part in a round: that share of those with rows, and at least one."""
+    able = np.flatnonzero(shard_rows)
+    order = np.random.default_rng([seed, number, len(able), 1]).permutation(able)
+    return frozenset(order[: max(1, round(share * len(able)))].tolist())
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelAvg(Sgd, Synchronous):
+class ModelAvg(Periodic):
     """Local SGD, or FedAvg: ``local_steps`` steps alone, by default an epoch, then the mean of the models.
 
-    The mean weighs each worker by the rows that it has seen. One local step equals gradient averaging;
-    more stop short of the optimum on unlike shards, less so as the learning rate falls.
+    The mean weighs each worker by its rows. One local step equals gradient averaging; more stop short of the
+    optimum on unlike shards, less so as the learning rate falls. With ``outer_momentum`` b, the move to the
+    mean is smoothed: ``v = b v + mean - x; x += v``.
 
     McMahan et al., "Communication-efficient learning of deep networks from decentralized data", 2017.
     """
 
-    replicated: ClassVar[bool] = False
-
-    local_steps: int | None = None
+    outer_momentum: float = 0.0
+    participation: float = 1.0
 
     def steps_alone(self) -> bool:
-        return self.local_steps != 1
+        return self.local_steps != 1 or self.participation < 1
 
-    def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
-        return super().init(model, epoch, objective, group).remember(replica=model, unsent=np.zeros(2))
+    def own_period(self, objective: Objective, rank: int) -> int:
+        return self.local_steps[rank] if isinstance(self.local_steps, tuple) else self.period(objective)
+
+    def own_step(self, step: int, objective: Objective, rank: int) -> int | None:
+        (number, place), own = divmod(step, self.period(objective)), self.own_period(objective, rank)
+        if self.participation < 1 and rank not in participants(
+            self.seed, number, self.participation, (*objective.shard_rows,)
+        ):
+            return None
+        return number * own + place if place < own else None
+
+    def pull(self, state: State) -> Callable[[Vector], Vector] | None:
+        """What is added to each local gradient."""
+        return None
+
+    def reach(self, state: State, objective: Objective) -> float:
+        """By how much this worker's change is divided before the mean. The mean is multiplied by the mean of these."""
+        return 1.0
 
     def round(self, state: State, objective: Objective, group: Group) -> State:
-        batches = self.batches(objective)
-        period = self.local_steps or batches
-        # Counted over the whole run, so that epochs shorter than the period still meet it.
-        due = min(state.step + period - state.step % period, self.epochs * batches)
-        state = self.take_local_steps(state, min(due - state.step, _STEPS_AT_A_TIME), objective, group.rank)
-        if state.step < due:
-            return state
-        unsent = state.memory["unsent"]
-        sums = group.all_reduce(np.concatenate((unsent, unsent[1] * state.memory["replica"])))
-        model = sums[2:] / sums[1]
-        return self.publish(state.remember(replica=model, unsent=np.zeros(2)), model, sums[:2], objective)
+        left = self.steps_left(state, objective)
+        state = self.take_local_steps(state, min(left, STEPS_AT_A_TIME), objective, group.rank, pull=self.pull(state))
+        return state if left > STEPS_AT_A_TIME else self.average(state, objective, group)
+
+    def average(self, state: State, objective: Objective, group: Group) -> State:
+        loss, rows = state.memory["unsent"].tolist()
+        # The shard's size, as its batches have shown it. So one local step weighs rows exactly as grad-avg does.
+        weight = rows * self.own_batches(objective) / max(state.count("taken"), 1) / objective.total_rows
+        reach = self.reach(state, objective) if rows else 1.0
+        change = (state.memory["replica"] - state.model) * (weight / reach)
+        sums, move = sum_with_counts(group, [loss, rows, weight, weight * reach], change, self.compress)
+        move = move * float(sums[3] / sums[2] ** 2 if sums[2] else 0)
+        if self.outer_momentum:
+            move = move + self.outer_momentum * state.memory.get("outer_velocity", 0)
+            state = state.remember(outer_velocity=move)
+        model = state.model + move
+        return self.publish(state.remember(replica=model, unsent=np.zeros(2), taken=0), model, sums[:2], objective)

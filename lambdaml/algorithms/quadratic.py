@@ -69,7 +69,8 @@ class _Lasso:
         return moved if self._value(moved) <= self._value(x) else x
 
     def _slopes(self, x: Vector) -> Vector:
-        return self._gradient + self._hessian @ (x - self._start)
+        slopes: Vector = self._gradient + self._hessian @ (x - self._start)
+        return slopes
 
     def _value(self, x: Vector) -> float:
         smooth = (self._gradient + self._slopes(x)) @ (x - self._start) / 2

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from importlib import import_module
 
-from lambdaml.algorithms import ALGORITHMS
+from lambdaml.algorithms import ALGORITHMS, AUTO
 from lambdaml.algorithms.base import Algorithm
 from lambdaml.algorithms.newton import hessian_is_cheap
 from lambdaml.errors import InputError
@@ -13,14 +13,14 @@ from lambdaml.models.objective import Objective
 _MOST_NEWTON_PARAMETERS = 8192  # a Hessian of 512 MiB
 
 
-def resolve(name: str, objective: Objective) -> str:
+def resolve(name: str, family: str, objective: Objective) -> str:
     if name == "newton" and objective.size > _MOST_NEWTON_PARAMETERS:
         raise InputError(
             f"newton would need a Hessian of {objective.size:,} squared, and takes up to "
             f"{_MOST_NEWTON_PARAMETERS:,} parameters. Use --algorithm lbfgs."
         )
     if name == "auto":
-        return "newton" if hessian_is_cheap(objective) else "lbfgs"
+        return AUTO.get(family) or ("newton" if hessian_is_cheap(objective) else "lbfgs")
     return name
 
 

@@ -1,5 +1,6 @@
-"""What the stochastic algorithms share: batches, the learning rate, momentum and local steps."""
+"""What the stochastic algorithms share: batches, the learning rate, the optimiser and local steps."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from lambdaml.algorithms import optimizers
 from lambdaml.algorithms.base import Algorithm, State
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.group import Group
@@ -22,7 +24,8 @@ class Sgd(Algorithm):
     epochs: int = 10
     batch_size: int | Literal["full"] = 256
     lr: float | None = None
-    momentum: float = 0.0
+    momentum: float | None = None
+    optimizer: str = "sgd"  # or adam, or the user's function, which the objective runs
     lr_schedule: str | None = None
     lr_decay: float | None = None
     lr_step: int = 5
@@ -37,25 +40,37 @@ class Sgd(Algorithm):
         return objective.safe_lr(group, None if batches == 1 else rows // batches, local=self.steps_alone())
 
     def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
-        lr, batches = self.lr or (1 - self.momentum) * self.default_lr(objective, group), self.batches(objective)
-        state = State(model, step=epoch * batches, epoch=epoch)
-        return state.remember(lr=lr, velocity=np.zeros(model.size if self.momentum else 0), seen=np.zeros(2))
+        if self.optimizer == "sgd":
+            lr = self.lr or (1 - (self.momentum or 0)) * self.default_lr(objective, group)
+            size = model.size if self.momentum else 0
+        else:
+            lr, size = (self.lr or optimizers.ADAM_LR, 2 * model.size + 1) if self.optimizer == "adam" else (1.0, 0)
+        state = State(model, step=epoch * self.batches(objective), epoch=epoch)
+        return state.remember(lr=lr, velocity=np.zeros(size, model.dtype), seen=np.zeros(2))
 
     def finished(self, state: State) -> bool:
         return state.epoch >= self.epochs
 
     def batches(self, objective: Objective) -> int:
-        """An epoch's batches. Every worker has as many, so a smaller shard has smaller ones."""
+        """An epoch's steps."""
         return 1 if self.batch_size == "full" else -(-objective.largest_shard // self.batch_size)
+
+    def own_batches(self, objective: Objective) -> int:
+        """Into how many this worker cuts its shard. All have as many, so a smaller shard has smaller ones."""
+        return self.batches(objective)
+
+    def own_step(self, step: int, objective: Objective, rank: int) -> int | None:
+        """Which of its own steps this worker takes at the job's step, if any."""
+        return step
 
     def batch_sums(self, x: Vector, step: int, objective: Objective, rank: int) -> tuple[float, Vector, int]:
         """The summed loss and gradient of this step's batch, and its rows."""
-        batches, rows = self.batches(objective), objective.rows
+        batches, rows, draw = self.own_batches(objective), objective.rows, step << 16 | rank
         if batches == 1:
-            return *objective.loss_gradient(x), rows
+            return *objective.loss_gradient(x, None, draw), rows
         epoch, index = divmod(step, batches)
         batch = _order(self.seed, rank, epoch, rows)[rows * index // batches : rows * (index + 1) // batches]
-        return *objective.loss_gradient(x, batch), len(batch)
+        return *objective.loss_gradient(x, batch, draw), len(batch)
 
     def rate(self, state: State, epoch: int) -> float:
         schedule = self.lr_schedule or ("exponential" if self.lr_decay else "constant")
@@ -63,25 +78,49 @@ class Sgd(Algorithm):
             return state.number("lr") * (self.lr_decay or 0.1) ** (epoch // self.lr_step)
         return state.number("lr") * (1.0 if schedule == "constant" else (self.lr_decay or 0.9) ** epoch)
 
-    def descend(self, x: Vector, velocity: Vector, gradient: Vector, lr: float) -> tuple[Vector, Vector]:
-        """One step, with momentum as PyTorch has it."""
-        if self.momentum:
-            gradient = velocity = self.momentum * velocity + gradient
-        return x - lr * gradient, velocity
+    def descend(
+        self, x: Vector, velocity: Vector, gradient: Vector, lr: float, objective: Objective
+    ) -> tuple[Vector, Vector]:
+        if self.optimizer == "sgd":
+            return optimizers.sgd(x, velocity, gradient, lr, self.momentum or 0.0)
+        if self.optimizer == "adam":
+            return optimizers.adam(x, velocity, gradient, lr, 0.9 if self.momentum is None else self.momentum)
+        return objective.own_step(x, gradient, lr), velocity
 
-    def take_local_steps(self, state: State, count: int, objective: Objective, rank: int, weight: float = 1.0) -> State:
-        """Move ``replica`` on this worker's batches, and add their loss and rows to ``unsent``."""
-        x, velocity, unsent = state.memory["replica"], state.memory["velocity"], state.memory["unsent"]
+    def take_local_steps(
+        self,
+        state: State,
+        count: int,
+        objective: Objective,
+        rank: int,
+        weight: float = 1.0,
+        pull: Callable[[Vector], Vector] | None = None,
+    ) -> State:
+        """Move ``replica`` on this worker's batches, adding ``pull`` to their gradient.
+
+        Their loss and rows are added to ``unsent``, and their number to ``taken``.
+        """
+        x, velocity, (losses, seen) = state.memory["replica"], state.memory["velocity"], state.memory["unsent"]
+        taken = state.count("taken")
         for step in range(state.step, state.step + count):
-            loss, gradient, rows = self.batch_sums(x, step, objective, rank)
+            if (own := self.own_step(step, objective, rank)) is None:
+                continue
+            loss, gradient, rows = self.batch_sums(x, own, objective, rank)
+            losses, seen, taken = losses + loss, seen + rows, taken + 1
             if rows:
+                gradient = objective.penalised(gradient / (rows / weight), x)
                 lr = self.rate(state, step // self.batches(objective))
-                x, velocity = self.descend(x, velocity, gradient / (rows / weight) + objective.ridge * x, lr)
-                unsent = np.add(unsent, (loss, rows))
-        return replace(state, step=state.step + count).remember(replica=x, velocity=velocity, unsent=unsent)
+                x, velocity = self.descend(x, velocity, gradient + pull(x) if pull else gradient, lr, objective)
+        state = replace(state, step=state.step + count)
+        return state.remember(replica=x, velocity=velocity, unsent=np.array([losses, seen]), taken=taken)
 
     def publish(self, state: State, model: Vector, loss_and_rows: Vector, objective: Objective) -> State:
         """Take a new global model. Its loss is estimated by the batches of the epoch so far."""
         seen, epoch = state.memory["seen"] + loss_and_rows, state.step // self.batches(objective)
-        loss = float(seen[0] / seen[1]) + objective.penalty(model)
+        loss = float(seen[0] / seen[1]) + objective.penalty(model) if seen[1] else state.loss
         return replace(state, model=model, loss=loss, epoch=epoch).remember(seen=seen * (epoch == state.epoch))
+
+
+def equal_weight(objective: Objective) -> float:
+    """Where workers count alike, each weighs its own gradient by its share of the rows."""
+    return objective.rows * sum(map(bool, objective.shard_rows)) / objective.total_rows

@@ -4,8 +4,9 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from lambdaml.aws import image
 from lambdaml.aws.notifications import set_notification
 from lambdaml.aws.package import Additions, Package, build
 from lambdaml.aws.runtime import Runtime
@@ -18,6 +19,26 @@ from lambdaml.stores.s3 import S3Store
 
 CODE_FOLDER = "code/"
 _NO_CODE = "none"
+
+
+class _Image(NamedTuple):
+    runtime: Runtime
+    context: Path
+    tag: str
+
+
+def _recall_additions(parameters: dict[str, str], additions: Additions) -> Additions:
+    """The stack remembers which options added to its code, so that a later deployment cannot drop them unasked."""
+    given = {"--include": additions.include, "--requirements": additions.requirements}
+    if forgotten := [flag for flag in parameters.get("CodeAdditions", "").split() if given[flag] in (None, [])]:
+        raise InputError(
+            f"The deployed code was built with {' and '.join(forgotten)}. Give that again, or drop it with "
+            f"{forgotten[0]} ''."
+        )
+    additions = replace(additions, include=[path for path in additions.include if path])
+    given["--include"] = additions.include
+    parameters["CodeAdditions"] = " ".join(flag for flag, value in given.items() if value)
+    return additions
 
 
 class Deployment:
@@ -33,8 +54,8 @@ class Deployment:
             parameters = to_parameters(settings, old, identity, stack.region)
             if parameters.get("WatchBucket") and parameters["WatchBucket"] == stack.outputs.get("Bucket"):
                 raise InputError("--watch cannot name the stack's own bucket: every message would start a function.")
-            package = self._package(parameters, additions, Path(folder, "lambdaml.zip"))
-            self._update(stack, old, parameters, package)
+            self._bring_code(stack, old, parameters, self._prepare_code(parameters, additions, Path(folder)))
+            self._update(stack, old, parameters)
         if not self._changes:
             self._say(f"The stack {stack.name} is up to date.")
         changes = [change._asdict() for change in self._changes]
@@ -49,39 +70,51 @@ class Deployment:
             stack.delete()
         return stack
 
-    def _package(self, parameters: dict[str, str], additions: Additions, path: Path) -> Package | None:
-        """Build the zip, unless there is an image, and name it in the parameters."""
-        if parameters.get("ImageUri"):
+    def _prepare_code(self, parameters: dict[str, str], additions: Additions, folder: Path) -> Package | _Image | None:
+        """Build the zip or the image's context, unless there is a ready image, and name it in the parameters."""
+        builds_image = parameters.get("HasRepository") == "true"
+        if parameters.get("ImageUri") and not builds_image:
             if any(additions.include) or additions.requirements:
-                raise InputError("--include and --requirements build a zip. With --image-uri, put them in the image.")
-            parameters |= {"CodeKey": _NO_CODE, "CodeVersion": ""}
+                raise InputError("--include and --requirements cannot add to a ready image. Put them in it.")
+            parameters |= {"CodeKey": _NO_CODE, "CodeVersion": "", "CodeAdditions": ""}
             return None
-        given = {"--include": additions.include, "--requirements": additions.requirements}
-        if forgotten := [flag for flag in parameters.get("CodeAdditions", "").split() if given[flag] in (None, [])]:
-            raise InputError(
-                f"The deployed zip was built with {' and '.join(forgotten)}. Give that again, or drop it with "
-                f"{forgotten[0]} ''."
-            )
-        additions = replace(additions, include=[path for path in additions.include if path])
-        given["--include"] = additions.include
-        parameters["CodeAdditions"] = " ".join(flag for flag, value in given.items() if value)
-        default = Runtime()
+        additions, default = _recall_additions(parameters, additions), Runtime()
         runtime = Runtime(
             parameters.get("Python", default.python), parameters.get("Architecture", default.architecture)
         )
-        package = build(runtime, replace(additions, handler=parameters.get("CustomHandler")), path, self._say)
-        parameters |= {"Python": runtime.python, "Architecture": runtime.architecture, "CodeBucket": ""}
-        parameters |= {"CodeKey": f"{CODE_FOLDER}{package.sha256[:32]}.zip", "CodeVersion": code_version()}
+        parameters |= {"Python": runtime.python, "Architecture": runtime.architecture, "CodeVersion": code_version()}
+        if builds_image:
+            if runtime.python == "3.11":
+                raise InputError("torch needs a newer Linux than Lambda's for Python 3.11. Use --python 3.13.")
+            parameters["CodeKey"] = _NO_CODE
+            return _Image(runtime, folder, image.write_context(runtime, additions, folder))
+        additions = replace(additions, handler=parameters.get("CustomHandler"))
+        package = build(runtime, additions, folder / "lambdaml.zip", self._say)
+        parameters |= {"CodeBucket": "", "CodeKey": f"{CODE_FOLDER}{package.sha256[:32]}.zip"}
         return package
 
-    def _update(self, stack: Stack, old: dict[str, str], parameters: dict[str, str], package: Package | None) -> None:
-        was_image, is_image = bool(old.get("ImageUri")), package is None
+    def _bring_code(
+        self, stack: Stack, old: dict[str, str], parameters: dict[str, str], code: Package | _Image | None
+    ) -> None:
+        was_image, is_image = bool(old.get("ImageUri")), not isinstance(code, Package)
         switches_kind = (was_image or old.get("CodeKey", _NO_CODE) != _NO_CODE) and was_image != is_image
-        if not self._dry_run and (switches_kind or (package and not stack.exists)):
+        lacks_a_place = not stack.exists or (isinstance(code, _Image) and "Repository" not in stack.outputs)
+        if isinstance(code, _Image) and lacks_a_place and not self._dry_run:
+            image.check_docker()
+            # The functions stay as they are until there is an image for them.
+            self._change(stack, (old or parameters | {"ImageUri": ""}) | {"HasRepository": "true"})
+        if isinstance(code, _Image):
+            uri = parameters["ImageUri"] = f"{stack.outputs.get('Repository', 'REPOSITORY')}:{code.tag}"
+            if not self._dry_run and not image.is_pushed(uri):
+                image.check_docker()
+                image.build_and_push(code.runtime, code.context, uri, self._say)
+        if not self._dry_run and (switches_kind or (isinstance(code, Package) and lacks_a_place)):
             # The zip needs the bucket first. And a function with a fixed name cannot change its kind in place.
             self._change(stack, parameters | {"CodeKey": _NO_CODE, "ImageUri": ""})
-        if package and not self._dry_run:
-            self._upload(stack, package, parameters["CodeKey"])
+        if isinstance(code, Package) and not self._dry_run:
+            self._upload(stack, code, parameters["CodeKey"])
+
+    def _update(self, stack: Stack, old: dict[str, str], parameters: dict[str, str]) -> None:
         if (before := old.get("WatchBucket")) and before != parameters["WatchBucket"]:
             self._watch(before, stack, None, "")
         self._change(stack, parameters)

@@ -54,7 +54,7 @@ def build(runtime: Runtime, additions: Additions, out: Path, say: Callable[[str]
 
 
 def _build(runtime: Runtime, additions: Additions, out: Path, say: Callable[[str], None]) -> Package:
-    included = _find_included(additions.include, out)
+    included = find_included(additions.include, out)
     interpreter = _find_interpreter(runtime.python)
     dependencies = _dependencies(runtime, additions.requirements, interpreter, say)
     with tempfile.TemporaryDirectory(dir=out.parent) as folder:
@@ -76,7 +76,7 @@ def _build(runtime: Runtime, additions: Additions, out: Path, say: Callable[[str
     return Package(str(out), digest, out.stat().st_size, unpacked, interpreter is not None)
 
 
-def _find_included(paths: Sequence[str], out: Path) -> dict[str, Path]:
+def find_included(paths: Sequence[str], out: Path) -> dict[str, Path]:
     """Each path lands at the zip's top, under its own name. Hidden files, which may hold secrets, stay out."""
     found: dict[str, Path] = {}
     for given in filter(None, paths):
@@ -105,6 +105,8 @@ def _dependencies(
 ) -> Path:
     """A zip of everything but our code and the user's, from the cache where it has been built before."""
     extra = wheels.read_user_requirements(Path(requirements), runtime) if requirements else []
+    if any(re.match(r"torch(?![\w.-])", line, re.IGNORECASE) for line in extra):
+        raise InputError(f"{requirements} asks for torch, which does not fit in a zip. Use `lambdaml deploy --image`.")
     pins = wheels.installed_versions(runtime)
     local_wheels = [hashlib.sha256(Path(line).read_bytes()).hexdigest() for line in extra if os.path.isfile(line)]
     key = json.dumps([_LAYOUT, runtime, pins, extra, local_wheels, interpreter is not None])
@@ -119,7 +121,7 @@ def _dependencies(
             draft, tree = Path(folder, "draft.zip"), Path(folder, "tree")
             wheels.install(runtime, extra, pins, tree)
             if (tree / "torch").exists():
-                raise InputError("A requirement needs torch, which does not fit in a zip. Use --image-uri.")
+                raise InputError("A requirement needs torch, which does not fit in a zip. Use --image.")
             for path in list(tree.rglob("*")):
                 if path.is_file() and _LEFT_OUT.match(path.relative_to(tree).as_posix()):
                     path.unlink()
@@ -171,6 +173,6 @@ def _check_size(archive: zipfile.ZipFile) -> int:
         )
         raise InputError(
             f"The zip would unpack to {total / 1e6:.0f} MB, and Lambda takes 250 ({largest}). Leave something out, "
-            "or deploy an image with --image-uri."
+            "or deploy an image with --image."
         )
     return total

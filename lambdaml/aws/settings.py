@@ -16,7 +16,7 @@ class Settings:
     architecture: str | None = None
     memory: int | None = None
     timeout: int | None = None
-    image_uri: str | None = None
+    image: str | bool | None = None  # True: build one
     handler: str | None = None
     data_buckets: Sequence[str] | None = None
     channel_buckets: Sequence[str] | None = None
@@ -36,7 +36,8 @@ def to_parameters(settings: Settings, old: Mapping[str, str], account_arn: str, 
         "Architecture": settings.architecture,
         "Memory": settings.memory,
         "Timeout": settings.timeout,
-        "ImageUri": settings.image_uri,
+        "ImageUri": None if settings.image is True else settings.image,
+        "HasRepository": None if settings.image is None else str(settings.image is True).lower(),
         "CustomHandler": settings.handler,
         "Channel": settings.channel,
         "ChannelSecretArn": settings.channel_secret,
@@ -47,6 +48,14 @@ def to_parameters(settings: Settings, old: Mapping[str, str], account_arn: str, 
         "WatchPrefix": watched and watched[2],
     }
     parameters = dict(old) | {key: str(value) for key, value in given.items() if value is not None}
+    if (
+        isinstance(settings.image, str)
+        and settings.image.startswith(old.get("ImageUri", "?").rpartition(":")[0] + ":")
+        and old.get("HasRepository") == "true"
+    ):
+        raise InputError(
+            "That image is in the stack's own repository, which goes with --image URI. Copy it to another."
+        )
     if bool(parameters.get("SubnetIds")) != bool(parameters.get("SecurityGroupIds")):
         raise InputError("A VPC needs both --subnet and --security-group. Give both.")
     _, partition, _, _, account, _ = account_arn.split(":", 5)

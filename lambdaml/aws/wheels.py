@@ -63,8 +63,6 @@ def read_user_requirements(path: Path, runtime: Runtime) -> list[str]:
         except InvalidRequirement:
             lines.append(line)  # an option for pip, or a wheel's path
             continue
-        if any(canonicalize_name(each.name) == "torch" for each in wanted):
-            raise InputError(f"{path} asks for torch, which does not fit in a zip. Deploy an image with --image-uri.")
         # Our own code always comes from this copy; on a package index, these names are not ours.
         lines += [str(each) for each in wanted if canonicalize_name(each.name) not in (DISTRIBUTION, "lambdaml")]
     return lines

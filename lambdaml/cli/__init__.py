@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lambdaml._version import __version__
-from lambdaml.cli import applying, jobs, serving, stack, training
+from lambdaml.cli import applying, jobs, running, serving, stack, training
 from lambdaml.cli.display import BAD_INPUT, FAILED, STOPPED, print_json
 from lambdaml.errors import InputError, LambdaMLError, StoreError
 
@@ -32,15 +32,19 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print one JSON value on standard output")
         return command
 
-    for group in (training, applying, jobs, stack, serving):
+    for group in (training, running, applying, jobs, stack, serving):
         group.register(add)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    passed_on = []
+    if words[:1] == ["run"] and "--" in words:
+        words, passed_on = words[: words.index("--")], words[words.index("--") + 1 :]
     try:
         arguments = _build_parser().parse_args(words or ["--help"])
+        arguments.passed_on = passed_on
         status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status

@@ -19,13 +19,17 @@ def register(add: AddCommand) -> None:
     predict = add("predict", "print one prediction a row, as CSV")
     evaluate = add("evaluate", "score a model on labelled data")
     for command, run in ((predict, _predict), (evaluate, _evaluate)):
-        command.add_argument("model", metavar="MODEL", help="a model file, local or s3://")
+        command.add_argument("file", metavar="MODEL", help="a model file, local or s3://")
         command.add_argument("data", metavar="DATA", help="a file, folder or glob, local or s3://")
         command.add_argument("--format", choices=FORMATS, help="the data's format (default: detected)")
         command.add_argument("--label", metavar="COLUMN", help="the label's column (default: as in training)")
-        command.set_defaults(run=run, label_file=None)
+        command.add_argument("--model", metavar="FILE.py:function", help="the function that builds a network of yours")
+        command.set_defaults(run=run, label_file=None, loss=None)
     predict.add_argument("--proba", action="store_true", help="print each class's probability, under a header")
     evaluate.add_argument("--label-file", metavar="PATH", help="the labels of .npy features")
+    evaluate.add_argument(
+        "--loss", metavar="FILE.py:function", help="the loss of yours that the network was trained with"
+    )
 
 
 def _reading(model: "Model", arguments: argparse.Namespace, labels: LabelKind) -> Reading:
@@ -41,22 +45,16 @@ def _reading(model: "Model", arguments: argparse.Namespace, labels: LabelKind) -
 
 
 def _predictions(model: "Model", arguments: argparse.Namespace, notes: list[str]) -> Iterator[list[Any]]:
-    from lambdaml.models.applying import stream
-    from lambdaml.models.model import best_classes, probabilities_of, scores_of
+    from lambdaml.models.applying import predictions, stream
 
     for features, _ in stream(model, arguments.data, _reading(model, arguments, "none"), notes):
-        if arguments.proba:
-            yield probabilities_of(model, features).tolist()
-        elif model.classes:
-            yield [model.classes[best] for best in best_classes(scores_of(model, features)).tolist()]
-        else:
-            yield scores_of(model, features)[:, 0].tolist()
+        yield predictions(model, features, probabilities=arguments.proba)
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    from lambdaml.models.model import load
+    from lambdaml.models.model_file import load
 
-    model, notes = load(arguments.model), list[str]()
+    model, notes = load(arguments.file, model=arguments.model, loss=arguments.loss), list[str]()
     blocks = _predictions(model, arguments, notes)
     if arguments.json:
         # Collected first, so that an error in a late row still leaves exactly one JSON value.
@@ -74,13 +72,11 @@ def _predict(arguments: argparse.Namespace) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> int:
-    from lambdaml.models.applying import evaluate
-    from lambdaml.models.model import load
+    from lambdaml.models.applying import evaluate, labels_to_score
+    from lambdaml.models.model_file import load
 
-    model, notes = load(arguments.model), list[str]()
-    metrics = evaluate(
-        model, arguments.data, _reading(model, arguments, "classes" if model.classes else "numbers"), notes
-    )
+    model, notes = load(arguments.file, model=arguments.model, loss=arguments.loss), list[str]()
+    metrics = evaluate(model, arguments.data, _reading(model, arguments, labels_to_score(model)), notes)
     if arguments.json:
         print_json({**metrics, "notes": notes})
     else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from lambdaml.client.watch import Observer
+from lambdaml.jobs.output import Line
 from lambdaml.jobs.result import Result
 
 AddCommand: TypeAlias = Callable[[str, str], argparse.ArgumentParser]
@@ -35,7 +36,8 @@ def print_remarks(kind: str, remarks: Iterable[str]) -> None:
 class Terminal(Observer):
     """One line that keeps changing on a terminal; elsewhere, a plain line now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_stdout: bool = False) -> None:
+        self._keeps_stdout = keeps_stdout  # for one JSON value
         self._is_live = sys.stderr.isatty()
         self._showing = False
         self._last_line, self._last_time = "", 0.0
@@ -54,11 +56,23 @@ class Terminal(Observer):
             self._last_line, self._last_time = message, time.monotonic()
             print(message, file=sys.stderr, flush=True)
 
+    def output(self, rank: int, line: Line) -> None:
+        self.clear()
+        print(
+            f"[rank {rank}] {line.text}",
+            file=sys.stderr if line.is_error or self._keeps_stdout else sys.stdout,
+            flush=True,
+        )
+
     def progress(self, result: Result) -> None:
         if result.objective is None:
             if self._is_live:
                 started = sum(rank["state"] != "unstarted" for rank in result.ranks)
-                doing = "loading" if started == result.workers else f"{started} of {result.workers} workers started"
+                doing = (
+                    result.ranks[0]["state"]
+                    if started == result.workers
+                    else f"{started} of {result.workers} workers started"
+                )
                 self.status(f"{doing}  {result.seconds:.1f} s")
         elif self._is_live or result.rounds != self._last_round:
             self._last_round = result.rounds
@@ -82,7 +96,7 @@ class Terminal(Observer):
 def format_metrics(metrics: Mapping[str, float]) -> str:
     scores = [
         f"{name} {metrics[name]:{form}}"
-        for name, form in (("accuracy", ".4f"), ("rmse", ".6g"), ("loss", ".6g"))
+        for name, form in (("accuracy", ".4f"), ("rmse", ".6g"), ("inertia", ".8g"), ("loss", ".6g"))
         if name in metrics
     ]
     return ", ".join([*scores, f"{metrics['rows']:,} rows"])
@@ -96,14 +110,17 @@ def print_summary(result: Result, out: str | None = None) -> None:
         rows.append(("data", f"{result.rows:,} rows, {result.features:,} features{classes}"))
     generations = f", {result.generations} generations" if result.generations > 1 else ""
     workers = f"{result.workers} worker{'s' * (result.workers > 1)}"
+    rounds = f", {result.rounds:,} rounds" if result.rounds else ""
     rows.append(
         (
-            "training",
-            f"{result.algorithm}, {workers}, {result.rounds:,} rounds{generations}, {result.seconds:.1f} s",
+            "training" if result.rounds else "work",
+            f"{result.algorithm}, {workers}{rounds}{generations}, {result.seconds:.1f} s",
         )
     )
     if result.objective is not None:
         rows.append(("objective", f"{result.objective:.8g}"))
+    if result.replica_distance is not None:
+        rows.append(("replicas", f"{result.replica_distance:.2g} of the model's length away from it"))
     rows += [(part, format_metrics(metrics)) for part, metrics in result.metrics.items()]
     price = f", about ${usage['cost_usd']:.{2 if usage['cost_usd'] >= 0.1 else 5}f}" if usage["cost_usd"] else ""
     requests = sum(usage["requests"].values())

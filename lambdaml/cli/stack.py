@@ -38,7 +38,13 @@ def register(add: AddCommand) -> None:
     option = deploy.add_argument
     option("--memory", type=int, metavar="MB", help="each function's memory (default: 1769, which is one vCPU)")
     option("--timeout", type=int, metavar="SECONDS", help="each function's time limit (default: 900)")
-    option("--image-uri", metavar="URI", help="run this image from ECR, and build no zip")
+    option(
+        "--image",
+        nargs="?",
+        const=True,
+        metavar="URI",
+        help="build and run an image with torch, which needs Docker; or run this one from ECR",
+    )
     option("--data-bucket", dest="data_buckets", action="append", metavar="BUCKET", help="let the functions read it")
     option("--channel-bucket", dest="channel_buckets", action="append", metavar="BUCKET", help="let them write to it")
     option("--channel", metavar="URL", help="the functions' default channel (default: the store)")

@@ -8,7 +8,8 @@ from typing import Any
 
 from lambdaml.cli.display import BAD_INPUT, FAILED, STOPPED, AddCommand, Terminal, print_json, print_summary
 from lambdaml.client.train import Ending, run
-from lambdaml.jobs.options import COLUMNS, RULES, SWITCH, Options, flag
+from lambdaml.jobs.options import RULES, Options, flag
+from lambdaml.jobs.rules import COLUMNS, SWITCH
 
 # Each heading stands before the option that it names.
 _HEADINGS = {"model": "the job", "test": "data", "l2": "training", "tol": "ending and recovery"}
@@ -54,7 +55,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
 def report(attend: Callable[[Terminal], Ending], arguments: argparse.Namespace) -> int:
     """Show a job's progress and then its result, and return the exit status."""
-    terminal = Terminal()
+    terminal = Terminal(keeps_stdout=arguments.json)
     try:
         ending = attend(terminal)
     finally:

@@ -9,20 +9,22 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from lambdaml.data.array_files import check_part
 from lambdaml.data.columns import order_by_name
 from lambdaml.data.describe import Reading, describe_found
 from lambdaml.data.files import Files
-from lambdaml.data.npy import check_part, read_header
+from lambdaml.data.npy import read_header
 from lambdaml.data.source import ArrayPart, Schema, Source
 from lambdaml.errors import InputError
 from lambdaml.stores import DurableStore
 
 
 class Arrays:
-    def __init__(self, pair: Any) -> None:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
+    def __init__(self, pair: Any, *, labelled: bool) -> None:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair or (hasattr(pair, "shape") and not labelled)):
             raise InputError(f"Data must be a path or a pair (X, y), not {type(pair).__name__}.")
-        X, y = pair
+        X, y = pair if is_pair else (pair, None)
         names = list(getattr(X, "columns", ()))
         self._names = names if names and all(isinstance(name, str) for name in names) else None
         if hasattr(X, "tocsr"):
@@ -32,8 +34,8 @@ class Arrays:
         else:
             X = _numbers(X)
             self._arrays = {"values": X}
-        labels = self._arrays["labels"] = _labels(y)
-        if X.ndim != 2 or 0 in X.shape or labels.shape not in ((X.shape[0],), (X.shape[0], 1)):
+        labels = self._arrays["labels"] = _labels(y) if labelled else np.zeros(X.shape[:1], np.uint8)
+        if X.ndim < 2 or 0 in X.shape or labels.shape not in ((X.shape[0],), (X.shape[0], 1)):
             raise InputError(f"X must be (rows, features) and y (rows,), but they are {X.shape} and {labels.shape}.")
         self._width = int(X.shape[1])
 
@@ -67,10 +69,11 @@ class Arrays:
         return source
 
 
-def _numbers(values: Any) -> NDArray[np.float32]:
+def _numbers(values: Any) -> NDArray[Any]:
     try:
         with np.errstate(over="ignore"):
-            return np.asarray(values, np.float32)
+            is_bytes = str(getattr(values, "dtype", "")).endswith("uint8")
+            return np.asarray(np.asarray(values), np.uint8 if is_bytes else np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"X must be an array of numbers: {error}") from None
 

@@ -18,6 +18,7 @@ from lambdaml.data.source import DataFile, Npy, Source
 from lambdaml.errors import InputError
 from lambdaml.jobs.documents import Site
 from lambdaml.jobs.options import Options
+from lambdaml.models import family_of
 from lambdaml.stores import Address, DurableStore
 from lambdaml.stores.base import MIB
 from lambdaml.stores.passwords import NOT_IN_EVENTS, SECRET_VARIABLE
@@ -26,6 +27,7 @@ from lambdaml.stores.s3 import S3Store
 
 _BYTES_PER_WORKER = 256 * MIB  # a few seconds of downloading and parsing
 _BASE_MEGABYTES = 150
+_TORCH_MEGABYTES = 350
 _MOST_MEGABYTES = 10_240
 
 
@@ -58,10 +60,15 @@ class LambdaTarget(Target):
                 "Lower it, or run `lambdaml deploy --timeout`."
             )
 
+    def check_torch(self, subject: str) -> None:
+        if self._function.configuration.get("PackageType") != "Image":
+            raise InputError(f"{subject} needs torch, which does not fit in a zip. Run `lambdaml deploy --image`.")
+
     def count_workers(self, options: Options, files: Files, sources: list[Source]) -> int:
         memory, most = self._function.memory, self._function.concurrency() - SPARE_CONCURRENCY
+        base = _BASE_MEGABYTES + _TORCH_MEGABYTES * (family_of(options.model) == "network")
         sizes = [parsed_bytes(files, source) / MIB for source in sources]
-        fewest = max(1, math.ceil(2 * sum(sizes) / max(memory - _BASE_MEGABYTES, 1)))
+        fewest = max(1, math.ceil(2 * sum(sizes) / max(memory - base, 1)))
         workers = options.workers or max(1, min(most, max(fewest, math.ceil(sources[0].size / _BYTES_PER_WORKER))))
         if workers > most:
             fitting = f"Use up to {most} workers, or raise" if most > 0 else "Raise"
@@ -72,9 +79,9 @@ class LambdaTarget(Target):
         shares = [
             max(f.size for f in source.files) / source.size if source.pinned else 1 / workers for source in sources
         ]
-        needed = math.ceil(_BASE_MEGABYTES + 2 * sum(size * share for size, share in zip(sizes, shares, strict=True)))
+        needed = math.ceil(base + 2 * sum(size * share for size, share in zip(sizes, shares, strict=True)))
         if needed > memory:
-            can_spread = workers < fewest <= most and memory > _BASE_MEGABYTES and not sources[0].pinned
+            can_spread = workers < fewest <= most and memory > base and not any(source.pinned for source in sources)
             remedies = [f"use --workers {fewest}"] * can_spread
             remedies += [f"run `lambdaml deploy --memory {needed}`"] * (needed <= _MOST_MEGABYTES)
             raise InputError(
@@ -84,8 +91,7 @@ class LambdaTarget(Target):
         return workers
 
     def bring(self, source: Source, store: DurableStore, folder: str, observer: Observer) -> Source:
-        originals = source.all_files()
-        if not (away := [file for file in originals if not self._can_read(file)]):
+        if not (away := [file for file in source.all_files() if not self._can_read(file)]):
             return source
         if not self._can_copy:
             raise InputError(f"The functions may not read {away[0].url}. Run `lambdaml deploy --data-bucket BUCKET`.")
@@ -95,7 +101,7 @@ class LambdaTarget(Target):
                 f"run `lambdaml deploy --data-bucket {first.host}`."
             )
         assert isinstance(store, S3Store)
-        return replace(_relocate(source, _copy(away, store, folder, observer)), origins=originals)
+        return _relocate(source, _copy(away, store, folder, observer))
 
     def _can_read(self, file: DataFile) -> bool:
         address = Address.parse(file.url)
@@ -126,7 +132,7 @@ def _copy(files: list[DataFile], store: S3Store, folder: str, observer: Observer
         entry = store.copy_in(Address.parse(files[number].url), key, advance)
         if entry.size != files[number].size:
             raise InputError(f"{files[number].url} changed while it was being copied. Try again when it is complete.")
-        return DataFile(store.url_of(key), entry.size, entry.version)
+        return DataFile(store.url_of(key), entry.size, entry.version, files[number].origin or files[number])
 
     with RequestPool(4) as pool:
         return dict(zip(files, pool.each(copy, range(len(files))), strict=True))

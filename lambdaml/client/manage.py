@@ -3,7 +3,7 @@
 from typing import Any
 
 from lambdaml.errors import InputError
-from lambdaml.jobs import verdict
+from lambdaml.jobs import output, verdict
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model, spec_key
 from lambdaml.jobs.result import Result, result_of
@@ -26,12 +26,14 @@ def list_jobs(store: DurableStore) -> tuple[list[Result], list[str]]:
 def read_logs(record: Record, rank: int | None) -> list[dict[str, Any]]:
     """Each worker's log and each generation's verdict, in order. A verdict has no rank."""
     folder = f"{record.folder}generations/"
-    texts = record.store.get_many([entry.key for entry in record.store.entries(folder) if entry.key.endswith(".log")])
+    keys = [entry.key for entry in record.store.entries(folder) if entry.key.endswith((".log", output.ENDING))]
     logs: list[dict[str, Any]] = []
-    for key, text in texts.items():
+    for key, data in sorted(record.store.get_many(keys).items()):
+        is_log = key.endswith(".log")
+        text = data.decode(errors="replace") if is_log else "\n".join(line.text for line in output.decode(data))
         number, _, name = key.removeprefix(folder).partition("/")
         if rank in (None, writer := int(name.partition(".")[0])):
-            logs.append({"generation": int(number), "rank": writer, "text": text.decode(errors="replace")})
+            logs.append({"generation": int(number), "rank": writer, "text": text})
     logs.sort(key=lambda log: log["rank"])
     for generation in range(1, record.latest().generation):
         if marker := record.marker(generation + 1):

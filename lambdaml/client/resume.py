@@ -10,7 +10,7 @@ from lambdaml.client.watch import Observer
 from lambdaml.data.files import Files
 from lambdaml.errors import InputError
 from lambdaml.jobs import verdict
-from lambdaml.jobs.options import parse_options
+from lambdaml.jobs.checking import parse_options
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import result_of
 from lambdaml.jobs.submit import check_unchanged
@@ -35,11 +35,12 @@ def resume(record: Record, changes: Mapping[str, Any], observer: Observer) -> En
     if marker.state == "succeeded" and lasting == marker.options:
         observer.say(f"Job {record.name} has succeeded. To train it further, give --epochs or --max-rounds.")
         return attend(record, marker, options, password, observer, launch=False)
-    sources = list(filter(None, (spec.train, spec.test)))
+    sources = spec.sources
     if options.workers != marker.workers:
         if any(source.pinned for source in sources):
             raise InputError(f"Job {record.name!r} has one file for each worker, so --workers cannot change.")
-        observer.say("With another number of workers, it goes on from the global model alone.")
+        if not spec.script:
+            observer.say("With another number of workers, it goes on from the global model alone.")
     target = Target()
     if marker.site.function:
         from lambdaml.client.lambda_target import LambdaTarget

@@ -5,6 +5,7 @@ import math
 from lambdaml.client.watch import Observer
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
+from lambdaml.extras import check_installed
 from lambdaml.jobs.documents import Site
 from lambdaml.jobs.options import Options
 from lambdaml.jobs.processes import count_cores
@@ -22,6 +23,9 @@ class Target:
 
     def check(self, options: Options, password: str | None, observer: Observer) -> None:
         """Refuse options that cannot work here."""
+
+    def check_torch(self, subject: str) -> None:
+        check_installed("torch", subject)
 
     def count_workers(self, options: Options, files: Files, sources: list[Source]) -> int:
         """The number of workers, which is refused if it cannot work here."""

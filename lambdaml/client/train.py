@@ -13,14 +13,16 @@ from lambdaml.data.describe import describe, outline
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
 from lambdaml.errors import InputError, JobError
+from lambdaml.jobs.checking import parse_options
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.launcher import Starter
-from lambdaml.jobs.options import Options, parse_options
+from lambdaml.jobs.options import Options
 from lambdaml.jobs.prices import load_prices
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.jobs.sites import launcher_for
 from lambdaml.jobs.submit import Inputs, check_unchanged, describe_test, generate_name, reading_of, submit
+from lambdaml.models import family_of
 from lambdaml.stores import Address, DurableStore, open_durable, open_store
 
 if TYPE_CHECKING:
@@ -88,6 +90,8 @@ def check_before_start(target: Target, options: Options, password: str | None, o
     """Find now what would otherwise fail after the workers have been paid for."""
     load_prices()
     target.check(options, password, observer)
+    if family_of(options.model) == "network":
+        target.check_torch(f"--model {options.model}")
     if options.out:
         out = Address.parse(options.out)
         folder = os.path.dirname(out.path)
@@ -153,7 +157,7 @@ def _wrap_arrays(given: Mapping[str, Any]) -> "dict[str, Arrays]":
         return {}
     from lambdaml.client.arrays import Arrays  # imports NumPy
 
-    return {key: Arrays(pair) for key, pair in pairs.items()}
+    return {key: Arrays(pair, labelled=given.get("model") != "kmeans") for key, pair in pairs.items()}
 
 
 def _prepare(
@@ -165,7 +169,7 @@ def _prepare(
     folder: str,
 ) -> Inputs:
     reading, folders = reading_of(options), (f"{folder}input/train/", f"{folder}input/test/")
-    with Files() as files:
+    with Files(stage=store.url_of(f"{folder}input/unpacked")) as files:
         if "data" in arrays:
             source = arrays["data"].save(store, folders[0], files, reading)
         else:

@@ -9,6 +9,7 @@ from lambdaml.jobs import verdict
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.launcher import Launcher, Starter
 from lambdaml.jobs.liveness import Watch, beat_interval, looks_lost
+from lambdaml.jobs.output import Line, OutputReader
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import Result, result_of
 
@@ -27,6 +28,9 @@ class Observer:
     def progress(self, result: Result) -> None:
         """Where the running job stands."""
 
+    def output(self, rank: int, line: Line) -> None:
+        """A line that a script has printed."""
+
 
 def start(record: Record, marker: Marker, launcher: Launcher) -> None:
     """Launch all ranks. If that fails, release those that did start."""
@@ -38,19 +42,33 @@ def start(record: Record, marker: Marker, launcher: Launcher) -> None:
 
 def follow(record: Record, marker: Marker, launcher: Launcher, observer: Observer) -> Marker:
     """Watch until the job ends, and return its last marker."""
-    is_ours_to_launch = False
+    is_ours_to_launch, reader, last = False, OutputReader(record), marker
+
+    def pass_on(marker: Marker, *, now: bool = False) -> None:
+        for rank, line in reader.poll(marker, now=now) if record.spec.script else ():
+            observer.output(rank, line)
+
     while marker.state == "running":
-        following = _follow_generation(record, marker, launcher, observer, launch_now=is_ours_to_launch)
+        following = _follow_generation(record, marker, launcher, observer, pass_on, launch_now=is_ours_to_launch)
+        for ended in (last, last := marker):  # a rank may write its last lines after the verdict
+            pass_on(ended, now=True)
         marker = record.newest_from(following)
         if marker.state == "running":
             observer.say(f"{marker.reason} Generation {marker.gangs} takes over.")
             is_ours_to_launch = record.take_launcher_slot(marker.generation) == 0
     launcher.wait_for_exits()
+    pass_on(last, now=True)
     return marker
 
 
 def _follow_generation(
-    record: Record, marker: Marker, launcher: Launcher, observer: Observer, *, launch_now: bool
+    record: Record,
+    marker: Marker,
+    launcher: Launcher,
+    observer: Observer,
+    pass_on: Callable[[Marker], None],
+    *,
+    launch_now: bool,
 ) -> Marker:
     watch = Watch(record, marker, launcher)
     starter = Starter(record, marker, launcher, delay=0 if launch_now else 1.5)
@@ -67,6 +85,7 @@ def _follow_generation(
             ranks, last_full_look = list(range(marker.workers)), time.monotonic()
         if following := record.marker(marker.generation + 1) or watch.look(ranks):
             return following
+        pass_on(marker)
         observer.progress(result_of(record, marker, watch.beats))
         if record.is_remote:
             time.sleep(tick)
@@ -79,7 +98,7 @@ def stop(record: Record, launcher: Launcher, say: Callable[[str], None] = lambda
     marker = record.latest()
     if marker.state == "running":
         record.request_stop(marker)
-    deadline = time.monotonic() + _STOP_SECONDS
+    deadline, has_said = time.monotonic() + _STOP_SECONDS, False
     while marker.state == "running":
         beats = record.heartbeats(marker.generation, range(marker.workers))
         is_training = len(beats) == marker.workers and any(
@@ -87,8 +106,9 @@ def stop(record: Record, launcher: Launcher, say: Callable[[str], None] = lambda
         )
         with suppress(KeyboardInterrupt):
             if is_training and not looks_lost(marker, beats.values(), launcher) and time.monotonic() < deadline:
-                say("Stopping the workers after a checkpoint. Press Ctrl-C to stop them at once.")
-                say = lambda message: None  # noqa: E731
+                if not has_said:
+                    say("Stopping the workers after a checkpoint. Press Ctrl-C to stop them at once.")
+                has_said = True
                 marker = record.marker(marker.generation + 1, wait=2.0) or marker
                 continue
         marker = verdict.end(record, marker, "stopped", verdict.STOPPED_ON_REQUEST)

@@ -62,7 +62,8 @@ class Block:
 
     @classmethod
     def dense(cls, matrix: NDArray[Any], labels: Labels | None, low: int = 0) -> Self:
-        return cls(np.ascontiguousarray(matrix, np.float32), labels, low, low + matrix.shape[1] - 1)
+        kept: Any = np.uint8 if matrix.dtype == np.uint8 else np.float32
+        return cls(np.ascontiguousarray(matrix, kept), labels, low, low + matrix.shape[1] - 1)
 
     @classmethod
     def sparse(cls, values: NDArray[Any], indices: NDArray[Any], counts: NDArray[Any], labels: Labels | None) -> Self:

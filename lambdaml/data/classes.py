@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lambdaml.data.block import Labels
+from lambdaml.data.block import Block
 from lambdaml.data.cells import shown, to_number
 from lambdaml.data.source import MAX_CLASSES, Schema, Source
 from lambdaml.errors import InputError
@@ -61,7 +61,9 @@ class LabelCoder:
         self._positions = {self._key(spelling): at for at, spelling in enumerate(schema.classes or ())}
         self.dtype = np.float64 if self._is_regression else np.int32
 
-    def __call__(self, labels: Labels) -> NDArray[Any]:
+    def __call__(self, block: Block) -> NDArray[Any]:
+        if (labels := block.labels) is None:
+            return np.zeros(block.rows)
         if self._is_regression:
             return labels.values
         known = [self._positions.get(self._key(spelling), UNKNOWN_CLASS) for spelling in labels.spellings]

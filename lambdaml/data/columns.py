@@ -69,6 +69,9 @@ def for_training(sample: Sample, kind: LabelKind, label: str | None, drop: Seque
     elif kind != "none" and kept:
         chosen = _guess_label(sample, kind, kept)
         notes.append(f"The label is {sample.title(chosen)}. Choose another with --label.")
+    elif named := [column for column in kept if _is_named_label(sample, column)]:
+        chosen = named[0]
+        notes.append(f"The {sample.title(chosen)} is taken for a label, and left out.")
     if chosen is not None and sample.header is None and len(sample.rows) > 5:
         first, *rest = (to_number(row[chosen]) for row in sample.rows)
         if first is None and None not in rest and sample.rows[0][chosen] not in MISSING:
@@ -79,6 +82,11 @@ def for_training(sample: Sample, kind: LabelKind, label: str | None, drop: Seque
     if not (features := [column for column in kept if column != chosen]):
         raise InputError(f"{sample.name} has no column left for features. Check --drop, --label and --format.")
     return Columns(count=sample.count, label=chosen, features=features, header=sample.header), notes
+
+
+def _is_named_label(sample: Sample, column: int) -> bool:
+    """Where no label is needed, ``y`` is more likely a coordinate."""
+    return sample.header is not None and sample.header[column].casefold() in LABEL_NAMES[:3]
 
 
 def _guess_label(sample: Sample, kind: LabelKind, kept: list[int]) -> int:

@@ -1,4 +1,4 @@
-"""Rows under the agreed schema: float32 features, dense or CSR, beside their targets."""
+"""Rows under the agreed schema: float32 or uint8 features, dense or CSR, beside their targets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -44,6 +44,10 @@ class Dataset:
         features = self.features[rows] if self.is_sparse else self.features.take(rows, axis=0)
         return features.astype(np.float64), self.targets.take(rows)
 
+    def sample(self, most: int) -> "Dataset":
+        rows = np.linspace(0, self.rows, min(most, self.rows), endpoint=False).astype(np.intp)
+        return Dataset(self.features[rows], self.targets[rows])
+
     def chunks(self, outputs: int = 1, *, densify: bool = False) -> Iterator[tuple[Matrix, NDArray[Any]]]:
         """All rows in float64, few enough at a time to stay in cache. The caller may overwrite the features."""
         matrix, width = self.features, self.features.shape[1]
@@ -66,14 +70,16 @@ class Dataset:
 class DatasetBuilder:
     """Copies blocks into arrays of the final size, so that each block can be freed as soon as it is in."""
 
-    def __init__(self, rows: int, nonzeros: int | None, base: int, width: int, target_dtype: Any) -> None:
+    def __init__(
+        self, rows: int, nonzeros: int | None, base: int, width: int, value_type: Any, target_type: Any
+    ) -> None:
         """``nonzeros`` is None for a dense result, else an upper bound: pages never written take no memory."""
         self._base, self._width = base, width
         self._is_sparse = nonzeros is not None
-        self._values: NDArray[Any] = np.empty((rows, width) if nonzeros is None else nonzeros, np.float32)
+        self._values: NDArray[Any] = np.empty((rows, width) if nonzeros is None else nonzeros, value_type)
         self._indices = np.empty(nonzeros or 0, np.int32)
         self._indptr = np.zeros(rows + 1 if self._is_sparse else 0, np.int32 if (nonzeros or 0) < 2**31 else np.int64)
-        self._targets = np.empty(rows, target_dtype)
+        self._targets = np.empty(rows, target_type)
         self._filled = 0
 
     def add(self, block: Block, targets: NDArray[Any], chosen: NDArray[np.bool_] | None = None) -> None:

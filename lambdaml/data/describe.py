@@ -1,11 +1,12 @@
 """From a DATA argument to a Source, reading only listings and samples."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from lambdaml.data import columns, sniff
+from lambdaml.data import columns, packing, sniff
 from lambdaml.data.columns import Sample
 from lambdaml.data.files import Files
 from lambdaml.data.source import Columns, DataFile, LabelKind, Schema, Source
@@ -59,11 +60,11 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
         raise InputError(f"Unknown format {reading.format!r}. Choose from {', '.join(FORMATS)}.")
     if not (filled := [file for file in source.files if file.size]):
         raise InputError(f"{source.name} is empty. Name a file with rows in it.")
-    head = sniff.read_head(files, filled[0])
-    if reading.format == "npy" or head.startswith(sniff.NPY_MAGIC):
-        from lambdaml.data.npy import describe_arrays  # imports NumPy, which text does not need yet
+    if reading.format == "npy" or packing.kind_of(files, filled[0]) in packing.ARRAYS:
+        from lambdaml.data.array_files import describe_arrays  # imports NumPy, which text does not need yet
 
         return describe_arrays(files, source, reading, labels)
+    head = sniff.read_head(files, filled[0])
     if labels:
         raise InputError(f"--label-file goes with .npy features, but {source.name} is text. Use --label.")
     if not (lines := sniff.whole_lines(head, first=True, last=len(head) == filled[0].size)):
@@ -96,6 +97,8 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
 def outline(source: Source) -> Schema | None:
     """As much of the schema as is known before parsing: all that held-out tables need to be matched."""
     layout = source.columns
+    if source.arrays and len(shape := source.arrays[0].values.shape[1:]) > 1:
+        return Schema(features=math.prod(shape), shape=shape, pixels=source.is_bytes)
     if layout is None:
         return None
     names = layout.header

@@ -1,17 +1,22 @@
 """Finding the files that a DATA argument names, and reading ranges of them."""
 
 import glob
+import io
 import os
 import re
+import secrets
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Self
+from typing import IO, Any, Self
 
 from lambdaml.data.source import DataFile
 from lambdaml.errors import InputError
 from lambdaml.stores import Address, DurableStore, Meter, open_durable
 
+_BUFFER_BYTES = 4 << 20
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -26,14 +31,52 @@ def _matches(key: str, pattern: str) -> bool:
     return len(parts) >= len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
+class NoStage(Exception):
+    """A file must be unpacked, and that is left to someone else."""
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, files: "Files", file: DataFile) -> None:
+        self._files, self._file, self._position = files, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._file.size)[whence]) < 0:
+            raise OSError("a position before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        data = self._files.read(self._file, self._position, self._position + len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
 class Files:
     """Local and S3 files by URL. Safe in threads."""
 
-    def __init__(self, meter: Meter | None = None, watch: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, meter: Meter | None = None, watch: Callable[[], None] = lambda: None, *, stage: str | None = None
+    ) -> None:
+        self.stage = stage  # a folder's URL, for plain copies of files that cannot be read in ranges
         self._meter = meter
         self._watch = watch  # called before each read; it raises to end a long load
         self._stores: dict[str, DurableStore] = {}
         self._lock = threading.Lock()
+
+    @classmethod
+    @contextmanager
+    def staging_locally(cls) -> Iterator[Self]:
+        with tempfile.TemporaryDirectory(prefix="lambdaml-") as folder, cls(stage=folder) as files:
+            yield files
 
     def find(self, location: str) -> list[DataFile]:
         """The non-empty files at a path, below a folder or matching a glob, in order of name."""
@@ -65,6 +108,18 @@ class Files:
         self._watch()
         store, key = self._locate(file.url)
         return store.read_range(key, start, min(stop, file.size), file.version)
+
+    def open(self, file: DataFile) -> IO[bytes]:
+        return io.BufferedReader(_Ranges(self, file), _BUFFER_BYTES)
+
+    def write_staged(self, origin: DataFile, content: IO[bytes]) -> DataFile:
+        """Keep what was unpacked from a file."""
+        if self.stage is None:
+            raise NoStage
+        url = f"{self.stage.rstrip('/')}/{secrets.token_hex(8)}"
+        store, key = self._locate(url)
+        entry = store.put_stream(key, content)
+        return DataFile(url, entry.size, entry.version, origin.origin or origin)
 
     def _locate(self, url: str) -> tuple[DurableStore, str]:
         address = Address.parse(url)

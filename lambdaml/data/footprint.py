@@ -9,8 +9,9 @@ from lambdaml.data.source import Source
 
 def parsed_bytes(files: Files, source: Source) -> float:
     if source.arrays:
+        cell_bytes = 1 if source.is_bytes else 4
         return sum(
-            8 * part.values.shape[0] if part.indptr else 4 * part.rows * ((source.width or 0) + 2)
+            8 * part.values.shape[0] if part.indptr else part.rows * (cell_bytes * (source.width or 0) + 8)
             for part in source.arrays
         )
     head = read_head(files, max(source.files, key=lambda file: file.size))

@@ -69,7 +69,7 @@ def _parse_piece(text: bytes, parse: Parser) -> Parsed:
 def locate(source: Source, piece: Piece, line: int, problem: str) -> InputError:
     """The error for a fault at ``line``, counted from 0 in the piece's file."""
     place = f"row {line}" if source.format == "npy" else f"line {line + 1}"
-    return InputError(f"{(source.origins or source.files)[piece.file].url}, {place}: {problem}.")
+    return InputError(f"{source.files[piece.file].name}, {place}: {problem}.")
 
 
 def read_all(files: Files, source: Source, pieces: Sequence[Piece], labels: LabelKind) -> Iterator[Block]:

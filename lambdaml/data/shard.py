@@ -111,7 +111,7 @@ def _assemble(
     holding: Holding, whole: Survey, source: Source, schema: Schema, validation: float, seed: int
 ) -> dict[str, Dataset]:
     cells = _count_rows(whole) * schema.features
-    is_dense = cells <= _ALWAYS_DENSE_CELLS or cells <= 3 * whole.nonzeros
+    is_dense = source.is_bytes or cells <= _ALWAYS_DENSE_CELLS or cells <= 3 * whole.nonzeros
     first_rows = dict(
         zip(whole.counts, accumulate((rows for rows, _ in whole.counts.values()), initial=0), strict=False)
     )
@@ -123,14 +123,14 @@ def _assemble(
     sizes = {"train": _count_rows(holding.survey) - held} | ({"validation": held} if validation else {})
     coder = LabelCoder(schema)
     nonzeros = None if is_dense else holding.survey.nonzeros
+    value_type = np.uint8 if source.is_bytes else np.float32
     builders = {
-        name: DatasetBuilder(rows, nonzeros, base_of(source, schema), schema.features, coder.dtype)
+        name: DatasetBuilder(rows, nonzeros, base_of(source, schema), schema.features, value_type, coder.dtype)
         for name, rows in sizes.items()
     }
     for mask in masks:
         block = holding.blocks.popleft()[2]
-        assert block.labels is not None
-        targets = coder(block.labels)
+        targets = coder(block)
         builders["train"].add(block, targets, None if mask is None else ~mask)
         if mask is not None:
             builders["validation"].add(block, targets, mask)

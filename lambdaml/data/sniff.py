@@ -10,8 +10,6 @@ from lambdaml.data.files import Files
 from lambdaml.data.source import MAX_LINE_BYTES, DataFile
 from lambdaml.errors import InputError
 
-NPY_MAGIC = b"\x93NUMPY"
-
 _SAMPLE_BYTES = 32 << 10
 _UNREADABLE = {
     b"\x1f\x8b": "is compressed with gzip. Decompress it first",
@@ -32,8 +30,6 @@ def read_head(files: Files, file: DataFile) -> bytes:
     size = _SAMPLE_BYTES
     while True:
         head = files.read(file, 0, size)
-        if head.startswith(NPY_MAGIC):
-            return head
         for magic, problem in _UNREADABLE.items():
             if head.startswith(magic):
                 raise InputError(f"{file.url} {problem}.")

@@ -11,10 +11,15 @@ MAX_LINE_BYTES = 64 << 20
 LabelKind: TypeAlias = Literal["classes", "numbers", "none"]
 
 
-class DataFile(Struct, frozen=True):
+class DataFile(Struct, frozen=True, omit_defaults=True):
     url: str
     size: int
     version: str
+    origin: "DataFile | None" = None  # the user's file, if this one is a copy or was unpacked from it
+
+    @property
+    def name(self) -> str:
+        return (self.origin or self).url
 
 
 class Columns(Struct, frozen=True, kw_only=True):
@@ -27,7 +32,7 @@ class Columns(Struct, frozen=True, kw_only=True):
 
 
 class Npy(Struct, frozen=True):
-    """Where an array lies in a .npy file."""
+    """Where an array lies in a .npy or idx file."""
 
     file: DataFile
     offset: int
@@ -63,12 +68,16 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     width: int | None = None  # the number of features, where something other than the rows fixes it
     most_classes: int | None = None
     positive_tag: str | None = None
-    origins: list[DataFile] = []  # where ``all_files`` came from, if they are copies
+    passed_over: list[DataFile] = []  # found at ``name``, and not read
     notes: list[str] = []
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+    @property
+    def is_bytes(self) -> bool:
+        return bool(self.arrays) and all(part.values.dtype == "|u1" and not part.indptr for part in self.arrays)
 
     def all_files(self) -> list[DataFile]:
         """Also those that hold an array's labels or indices."""
@@ -86,3 +95,5 @@ class Schema(Struct, frozen=True, kw_only=True):
     feature_names: list[str] | None = None
     label_name: str | None = None
     columns: Columns | None = None  # the training table's layout, for files without a header
+    shape: tuple[int, ...] | None = None  # of one row, if it has several dimensions
+    pixels: bool = False  # uint8 images, which a network sees divided by 255

@@ -18,6 +18,14 @@ class Site(Struct, frozen=True, kw_only=True):
     function: str | None = None
 
 
+class Script(Struct, frozen=True, kw_only=True):
+    """What ``lambdaml run`` starts on each rank."""
+
+    path: str
+    arguments: list[str]
+    folder: str  # in which a local job runs it
+
+
 class Spec(Struct, frozen=True, kw_only=True):
     """The job as it was submitted."""
 
@@ -27,8 +35,14 @@ class Spec(Struct, frozen=True, kw_only=True):
     created: float
     options: Options
     site: Site
-    train: Source
+    train: Source | None = None
     test: Source | None = None
+    script: Script | None = None  # in place of the data
+    code: str | None = None  # the digest of the user's files, if the job has any
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.train, self.test) if source]
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -41,6 +55,7 @@ class Report(Struct, frozen=True, kw_only=True):
     rounds: int = 0
     epochs: int = 0
     objective: float | None = None
+    replica_distance: float | None = None
     metrics: dict[str, dict[str, int | float]] = {}
     model: str | None = None  # its key in the job's folder
     notes: list[str] = []

@@ -5,10 +5,12 @@ jobs/NAME/RUN/markers/G.json                a Marker for each generation
 jobs/NAME/RUN/generations/G/...             heartbeats, logs and launcher slots
 jobs/NAME/RUN/checkpoints/G-N/...           each rank's state, and the manifest that commits them
 jobs/NAME/RUN/shards/..., input/...         parsed and uploaded data
+jobs/NAME/RUN/code.msgpack                  the user's Python files
 jobs/NAME/RUN/model-G.safetensors
 messages/NAME/RUN/G/...                     in the channel
 """
 
+import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterable
@@ -19,6 +21,7 @@ import msgspec
 from lambdaml.errors import InputError
 from lambdaml.formats import RECORD_FORMAT, decode_versioned
 from lambdaml.jobs.documents import Heartbeat, Marker, Spec
+from lambdaml.models.user_code import Code
 from lambdaml.stores import DurableStore
 from lambdaml.sync.names import MESSAGES, check_job_name
 
@@ -26,10 +29,15 @@ T = TypeVar("T")
 
 JOBS = "jobs"
 MANIFEST = "manifest.json"
+CODE_FILE = "code.msgpack"
 
 
 def new_token() -> str:
     return secrets.token_hex(8)
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def spec_key(name: str) -> str:
@@ -80,6 +88,15 @@ class Record:
     @property
     def is_remote(self) -> bool:
         return self.store.url.startswith("s3://")
+
+    def code(self) -> Code:
+        """The user's files, as they were when the job was submitted."""
+        if self.spec.code is None:
+            return {}
+        data = self.store.get(self.folder + CODE_FILE) or b""
+        if digest_of(data) != self.spec.code:
+            raise InputError(f"The code of job {self.name!r} is missing or has been changed. Start a new job.")
+        return msgspec.msgpack.decode(data, type=Code)
 
     def channel(self, marker: Marker) -> str:
         return marker.options.channel or self.store.url

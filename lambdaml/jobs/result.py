@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from lambdaml.jobs.checking import unused
 from lambdaml.jobs.documents import Heartbeat, Marker
 from lambdaml.jobs.liveness import looks_lost
-from lambdaml.jobs.options import unused
 from lambdaml.jobs.prices import cost
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.sites import launcher_for
@@ -36,6 +36,7 @@ class Result:
     features: int | None
     classes: list[str] | None
     objective: float | None
+    replica_distance: float | None
     rounds: int
     epochs: int
     generations: int
@@ -96,12 +97,13 @@ def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | N
         reason=reason,
         store=record.store.url,
         model=record.store.url_of(record.folder + report.model) if report.model else None,
-        algorithm=report.algorithm or marker.options.algorithm,
+        algorithm="script" if spec.script else report.algorithm or marker.options.algorithm,
         workers=marker.workers,
         rows=report.rows,
         features=report.features,
         classes=report.classes,
         objective=report.objective,
+        replica_distance=report.replica_distance,
         rounds=report.rounds,
         epochs=report.epochs,
         generations=marker.gangs,
@@ -109,6 +111,6 @@ def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | N
         metrics=report.metrics,
         ranks=msgspec.to_builtins(ranks),
         usage=_usage(counts),
-        notes=[*spec.train.notes, *(spec.test.notes if spec.test else ()), *report.notes],
+        notes=[*dict.fromkeys(note for source in spec.sources for note in source.notes), *report.notes],
         warnings=[*unused(marker.options), *report.warnings, *_cost_warnings(counts)],
     )

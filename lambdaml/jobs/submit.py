@@ -11,10 +11,11 @@ from lambdaml.data.describe import Reading, describe, outline
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
 from lambdaml.errors import InputError
-from lambdaml.jobs.documents import Site, Spec
+from lambdaml.jobs.checking import check_for_workers
+from lambdaml.jobs.documents import Script, Site, Spec
 from lambdaml.jobs.options import Options, flag
-from lambdaml.jobs.record import Record, new_token, run_folder, spec_key
-from lambdaml.models import MODELS
+from lambdaml.jobs.record import CODE_FILE, Record, digest_of, new_token, run_folder, spec_key
+from lambdaml.models.user_code import Code, gather_functions
 from lambdaml.stores import DurableStore
 
 # They say how to find the job or what to do with its result, not what it is.
@@ -22,9 +23,11 @@ _INCIDENTAL = ("name", "store", "out", "detach", "on", "stack")
 
 
 class Inputs(NamedTuple):
-    train: Source
+    train: Source | None
     test: Source | None
     workers: int
+    script: Script | None = None
+    code: Code | None = None  # by default, that of the options' functions
 
 
 def generate_name() -> str:
@@ -33,7 +36,7 @@ def generate_name() -> str:
 
 def reading_of(options: Options) -> Reading:
     return Reading(
-        labels=MODELS[options.model],
+        labels=options.labels,
         format=options.format,
         label=options.label,
         label_file=options.label_file,
@@ -59,22 +62,39 @@ def submit(
     store: DurableStore, name: str, options: Options, site: Site, prepare: Callable[[str], Inputs]
 ) -> tuple[Record, bool]:
     """The job of that name, and whether this call made it. ``prepare`` is given the new job's folder."""
+    with Files() as files:
+        code = gather_functions(files, options.functions().values())
     if (record := Record.find(store, name)) is None:
         run = new_token()
         try:
-            train, test, workers = prepare(run_folder(name, run))
+            train, test, workers, script, shipped = prepare(run_folder(name, run))
+            check_for_workers(options, workers)
+            if packed := (shipped or code) and msgspec.msgpack.encode(shipped or code):
+                store.put(run_folder(name, run) + CODE_FILE, packed)
         except BaseException:
             store.delete_folder(run_folder(name, run))
             raise
         kept = replace(options, name=name, store=store.url, workers=workers, out=None, detach=False)
-        spec = Spec(name=name, run=run, created=time.time(), options=kept, site=site, train=train, test=test)
+        spec = Spec(
+            name=name,
+            run=run,
+            created=time.time(),
+            options=kept,
+            site=site,
+            train=train,
+            test=test,
+            script=script,
+            code=digest_of(packed) if packed else None,
+        )
         if store.put_if_absent(spec_key(name), msgspec.json.encode(spec)):
             return Record(store, spec), True
         store.delete_folder(run_folder(name, run))
         record = Record.open(store, name)
     theirs = asdict(record.spec.options)
     ours = asdict(replace(options, workers=options.workers or record.spec.options.workers))
-    if differing := [flag(key) for key, value in ours.items() if key not in _INCIDENTAL and value != theirs[key]]:
+    if differing := [flag(key) for key, value in ours.items() if key not in _INCIDENTAL and value != theirs[key]] + [
+        "the code"
+    ] * (bool(code) and code != record.code()):
         raise InputError(
             f"Job {name!r} exists with other options ({', '.join(differing).replace('--data', 'the data')}). "
             f"Choose another name, or free this one with `lambdaml clean {name}`."
@@ -85,13 +105,13 @@ def submit(
 def check_unchanged(record: Record) -> None:
     """Refuse to go on with a job, or to pass off its result, if its files are no longer the same."""
     with Files() as files:
-        for source in filter(None, (record.spec.train, record.spec.test)):
-            recorded = set(source.origins or source.all_files())
+        for source in record.spec.sources:
+            recorded = {file.origin or file for file in source.all_files()} | set(source.passed_over)
             try:
                 listed = set() if source.pinned else set(files.find(source.name))
             except InputError:
                 listed = set()
-            if source.origins and not listed:
+            if not listed and all(file.origin for file in source.files):
                 continue  # the job has its own copy, and the original is not within reach
             changed = listed - recorded or {file for file in recorded - listed if files.stat(file.url) != file}
             if changed:

@@ -67,9 +67,8 @@ def end(
     ranks = [rank if rank.state == "unstarted" else replace(rank, state=state) for rank in verdict.ranks]
     if report is None or state == "stopped":
         verdict = replace(verdict, checkpoint=next(iter(record.checkpoints()), None))
-    return _propose(
-        record, replace(verdict, ranks=ranks), tidy=report is None or marker.gangs > 1 or marker.is_asynchronous
-    )
+    left_nothing = report is not None and marker.gangs == 1 and not (marker.is_asynchronous or record.spec.script)
+    return _propose(record, replace(verdict, ranks=ranks), tidy=not left_nothing)
 
 
 def go_on(record: Record, marker: Marker, reason: str, *, report: Report | None = None) -> Marker:

@@ -1,6 +1,7 @@
 """Running a saved model over a file, a block at a time."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from lambdaml.data.describe import Reading, describe
 from lambdaml.data.files import Files
 from lambdaml.data.reader import read_all
 from lambdaml.data.shard import base_of, check_indices
+from lambdaml.data.source import LabelKind
 from lambdaml.data.stripes import deal
 from lambdaml.errors import InputError
+from lambdaml.models.clusters import Clusters
 from lambdaml.models.model import Model, schema_of
 from lambdaml.models.scoring import note_unknown, tally, to_metrics
 
@@ -20,7 +23,7 @@ from lambdaml.models.scoring import note_unknown, tally, to_metrics
 def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> Iterator[tuple[Matrix, Block]]:
     """The file's rows in order, in the model's columns. What the user should know is added to ``notes``."""
     schema, high, rows = schema_of(model), -1, 0
-    with Files() as files:
+    with Files.staging_locally() as files:
         source = describe(files, location, reading)
         notes += source.notes
         for block in read_all(files, source, deal(source, 1), reading.labels):
@@ -34,10 +37,24 @@ def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> I
     notes += check_indices(source, None, high, schema)
 
 
+def predictions(model: Model, features: Matrix, *, probabilities: bool) -> list[Any]:
+    """One for each row, with labels as the training data spelt them."""
+    scores = model._scores(features)
+    values: list[Any] = (model._probabilities(scores) if probabilities else model._choose(scores)).tolist()
+    return [model.classes[position] for position in values] if model.classes and not probabilities else values
+
+
+def labels_to_score(model: Model) -> LabelKind:
+    return "none" if isinstance(model, Clusters) else "classes" if model.classes else "numbers"
+
+
 def evaluate(model: Model, location: str, reading: Reading, notes: list[str]) -> dict[str, float]:
     coder, totals = LabelCoder(schema_of(model)), np.zeros(4)
     for features, block in stream(model, location, reading, notes):
-        assert block.labels is not None
-        totals += tally(model, features, coder(block.labels))
+        totals += tally(model, features, coder(block))
     notes += note_unknown(location, totals)
-    return to_metrics(model, totals)
+    metrics = to_metrics(model, totals)
+    if not model._knows_its_loss:
+        notes.append(f"Training used the loss {model._description.loss}. To have it reported, name it with --loss.")
+        metrics.pop("loss", None)
+    return metrics

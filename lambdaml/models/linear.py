@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from lambdaml.data.dataset import Dataset, Matrix
 from lambdaml.data.source import Schema
-from lambdaml.errors import InputError
+from lambdaml.models.linear_model import LinearModel, count_outputs
 from lambdaml.models.losses import loss_of
-from lambdaml.models.model import Model, count_outputs
+from lambdaml.models.model import Description
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.models.scaling import Moments, Scaling
 from lambdaml.sync.group import Group
@@ -34,17 +34,12 @@ class LinearObjective(Objective):
         l1: float = 0.0,
         standardise: bool = True,
     ) -> None:
-        self._kind, self._schema, self._data = kind, schema, data
+        super().__init__(schema, data, moments.shard_rows)
+        self._kind = kind
         self._shape = (count_outputs(schema), schema.features + 1)
         self._loss = loss_of(kind, self._shape[0])
         self._moments = moments
-        self.shard_rows = moments.shard_rows
         self.size = self._shape[0] * self._shape[1]
-        self.rows = data.rows
-        self.total_rows = sum(self._moments.shard_rows)
-        self.largest_shard = max(self._moments.shard_rows)
-        if not self.total_rows:
-            raise InputError("No rows are left to train on. Hold fewer out with --validation.")
         self.l1 = l1
         self.l2 = l2 if l2 is not None else 0.0 if l1 else 1 / self.total_rows
         self._scaling = (
@@ -56,20 +51,20 @@ class LinearObjective(Objective):
         self.ridge = self.l2 * inverse * inverse
         self.lasso = l1 * inverse if l1 else None
 
-    def initial(self) -> Vector:
+    def initial(self, group: Group) -> Vector:
         return np.zeros(self.size)
 
     def first_loss(self) -> float:
-        """The objective at ``initial()``."""
         if self._schema.classes is None:
             return (self._moments.target_variance + (self._moments.target_mean - self._scaling.offset) ** 2) / 2
         return self._loss(np.zeros((1, self._shape[0])), np.zeros(1, np.intp)).total
 
-    def to_model(self, x: Vector) -> Model:
-        weight, bias = self._unscale(x)
-        return Model(self._kind, self._schema, weight, bias + self._scaling.offset, l2=self.l2, l1=self.l1)
+    def to_model(self, snapshot: Vector) -> LinearModel:
+        weight, bias = self._unscale(snapshot)
+        about = Description(model=self._kind, l2=self.l2, l1=self.l1, schema=self._schema)
+        return LinearModel(about, {"weight": weight, "bias": bias + self._scaling.offset})
 
-    def loss_gradient(self, x: Vector, batch: NDArray[np.intp] | None = None) -> tuple[float, Vector]:
+    def loss_gradient(self, x: Vector, batch: NDArray[np.intp] | None = None, draw: int = 0) -> tuple[float, Vector]:
         weight, bias = self._unscale(x)
         columns = np.ascontiguousarray(weight.T)
         bias += self._scaling.offset
@@ -110,7 +105,7 @@ class LinearObjective(Objective):
             mean_row = 1 + np.sum((moments.variance + (moments.mean - scaling.center) ** 2) / scaling.scale**2)
             # Where slopes are unbounded, one outlying row in a batch can throw the model off.
             spread += max(_NOISE_MARGIN * mean_row, 0 if self._loss.bounded_slope else longest_row) / batch_rows
-        return float(1 / (self._loss.most_curvature * spread + self.ridge.max()))
+        return float(1 / (self._loss.most_curvature * spread + np.max(self.ridge)))
 
     def _unscale(self, x: Vector) -> tuple[Vector, Vector]:
         table = x.reshape(-1, self._shape[1])

@@ -33,6 +33,11 @@ _NETWORK = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.I
 _creation = threading.Lock()
 
 
+def _send_at_once(request: Any, **_: object) -> None:
+    """boto3 would ask for leave to send the body, which costs each write a second round trip."""
+    del request.headers["Expect"]
+
+
 @lru_cache(maxsize=16)
 def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[str, str]]) -> Any:
     config = Config(
@@ -44,7 +49,9 @@ def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[st
     )
     session = boto3.Session()
     # Lambda sets AWS_REGION, which other SDKs read and boto3 does not.
-    return session.client(service, session.region_name or os.environ.get("AWS_REGION"), config=config)
+    made = session.client(service, session.region_name or os.environ.get("AWS_REGION"), config=config)
+    made.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+    return made
 
 
 def client(service: str, attempts: int = 1) -> Any:

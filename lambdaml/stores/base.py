@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 from lambdaml.errors import InputError
 
@@ -119,11 +119,20 @@ class DurableStore(Store):
     def read_range(self, key: str, start: int, stop: int, version: str) -> bytes:
         """Bytes ``start`` to ``stop`` of that version. Raises InputError if the value has changed."""
 
+    @abstractmethod
+    def put_stream(self, key: str, content: IO[bytes]) -> Entry:
+        """Write a value that need not fit in memory."""
+
     def url_of(self, key: str) -> str:
         return f"{self.url.rstrip('/')}/{key}"
 
     def delete_folder(self, folder: str) -> None:
         self.delete([entry.key for entry in self.entries(folder)])
+
+    def _written(self, key: str) -> Entry:
+        if (entry := self.stat(key)) is None:
+            raise self._changed(key)
+        return entry
 
     def _changed(self, key: str) -> InputError:
         return InputError(

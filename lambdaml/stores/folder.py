@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import IO
 
 from lambdaml.errors import StoreError, StoreUnavailable
 from lambdaml.stores.address import Address
-from lambdaml.stores.base import DurableStore, Entry, Profile
+from lambdaml.stores.base import MIB, DurableStore, Entry, Profile
 from lambdaml.stores.meter import Meter
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -39,6 +40,13 @@ class FolderStore(DurableStore):
         for key, value in items.items():
             with self._draft(key, value) as draft:
                 os.replace(draft, self.url_of(key))
+
+    def put_stream(self, key: str, content: IO[bytes]) -> Entry:
+        with self._draft(key, b"") as draft:
+            with open(draft, "wb") as file:
+                shutil.copyfileobj(content, file, MIB)
+            os.replace(draft, self.url_of(key))
+        return self._written(key)
 
     def put_if_absent(self, key: str, value: bytes) -> bool:
         with self._draft(key, value) as draft:

@@ -4,7 +4,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from botocore.exceptions import ClientError
 
@@ -98,9 +98,12 @@ class S3Store(RemoteStore, DurableStore):
             else:
                 with open(origin.path, "rb") as file:
                     client.upload_fileobj(file, **place, Callback=advance)
-        entry = self.stat(key)
-        assert entry is not None
-        return entry
+        return self._written(key)
+
+    def put_stream(self, key: str, content: IO[bytes]) -> Entry:
+        with aws.explained(self.url):
+            aws.client("s3", attempts=6).upload_fileobj(content, **self._locate(key))
+        return self._written(key)
 
     def check(self) -> None:
         for bucket in self._buckets:

@@ -38,6 +38,8 @@ class View(NamedTuple):
 
 
 class Centre(ABC):
+    blocked_seconds = 0.0
+
     @abstractmethod
     def create(self, model: Array) -> None:
         """Unless it exists."""
@@ -46,7 +48,13 @@ class Centre(ABC):
     def read(self) -> View: ...
 
     @abstractmethod
-    def apply(self, update: Update) -> View: ...
+    def _apply(self, update: Update) -> View: ...
+
+    def apply(self, update: Update) -> View:
+        started = time.monotonic()
+        view = self._apply(update)
+        self.blocked_seconds += time.monotonic() - started
+        return view
 
 
 def open_centre(store: Store, key: str, workers: int, timeout: float, watch: Callable[[], None]) -> Centre:
@@ -66,7 +74,7 @@ class _OnServer(Centre):
     def read(self) -> View:
         return self._view(*self._store.pull(self._key)[1:])
 
-    def apply(self, update: Update) -> View:
+    def _apply(self, update: Update) -> View:
         kind, factor = ("update", ()) if update.alpha is None else ("elastic", (update.alpha,))
         return self._view(
             *self._store.push(kind, self._key, update[:3], as_bytes(update.values), *factor, reply=True)[1:]
@@ -90,7 +98,7 @@ class _Swapped(Centre):
     def read(self) -> View:
         return self._read()[0]
 
-    def apply(self, update: Update) -> View:
+    def _apply(self, update: Update) -> View:
         started, losses = time.monotonic(), 0
         while True:
             tried = time.monotonic()

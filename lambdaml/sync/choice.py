@@ -11,6 +11,11 @@ def check_pattern(pattern: str) -> None:
         raise InputError(f"Unknown pattern {pattern!r}. Choose from {', '.join(PATTERNS)}.")
 
 
+def check_compress(compress: str | None) -> None:
+    if compress not in (None, "bf16"):
+        raise InputError(f"compress must be 'bf16' or None, not {compress!r}.")
+
+
 def choose(pattern: str, size: int, workers: int, profile: Profile) -> str:
     """The pattern for ``size`` bytes a rank."""
     if pattern != "auto":

@@ -1,19 +1,27 @@
 """The collectives."""
 
 import struct
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from numbers import Integral
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from lambdaml.errors import InputError, SyncError
-from lambdaml.sync import arrays, patterns
+from lambdaml.sync import arrays, bfloat16, neighbours, patterns
+from lambdaml.sync.background import Pending, Queue
 from lambdaml.sync.choice import choose
 from lambdaml.sync.mailbox import Mailbox, Payload
-from lambdaml.sync.patterns import OPERATIONS, Array
+from lambdaml.sync.patterns import OPERATIONS, Array, Merge
+from lambdaml.sync.topologies import topology_of
 
+T = TypeVar("T")
+
+_FEW_VALUES = 256  # fewer are scores or counts, and are never compressed
 _FRAME = struct.Struct("<QQ")  # the size of a rank's whole value, and of the part in this round
 
 
@@ -29,12 +37,17 @@ class Group:
         mailbox: Mailbox,
         pattern: str = "auto",
         leave: Callable[[BaseException | None], None] = lambda error: None,
+        compress: str | None = None,
     ) -> None:
         self._mailbox = mailbox
         self._pattern = pattern
         self._leave = leave
         self._failure: BaseException | None = None
         self._closed = False
+        self._compress = compress
+        self._queue = Queue()
+        self._neighbours = neighbours.Neighbours(mailbox)
+        self._gossip_steps = 0
 
     @property
     def rank(self) -> int:
@@ -44,28 +57,39 @@ class Group:
     def workers(self) -> int:
         return self._mailbox.workers
 
-    def all_reduce(self, x: Any, op: str = "sum") -> Any:
-        """The ``sum``, ``mean``, ``min`` or ``max`` of every rank's ``x``, element by element."""
-        array = arrays.to_numpy(x)
+    def all_reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        group_size: int | None = None,
+        across_groups: bool = True,
+    ) -> Any:
+        """The ``sum``, ``mean``, ``min`` or ``max`` of every rank's ``x``, element by element.
+
+        With ``async_op`` it returns at once a future, whose ``wait()`` gives the result. With ``group_size``
+        it reduces within each run of that many ranks, and then, if ``across_groups``, over their results.
+        """
+        array, restore = arrays.to_numpy(x), arrays.restorer(x)
         flat = self._widen(array, op).reshape(-1)
-        merge = patterns.reducer(OPERATIONS[op], flat.dtype)
-        out = np.empty_like(flat)
-        step = max(1, self._wave_bytes() // flat.itemsize)
-        for start in range(0, max(flat.size, 1), step):
-            part, target = flat[start : start + step], out[start : start + step]
-            pattern = self._choose(part.nbytes)
-            with self._round(f"all_reduce({op}, {array.dtype}, {array.shape})"):
-                if self.workers == 1:
-                    target[:] = part
-                elif self._pattern == "auto" and self._mailbox.store.profile.sums:
-                    total: Payload = self._mailbox.reduce_on_server(patterns.as_bytes(part), op, flat.dtype.str)
-                    target[:] = np.frombuffer(total, flat.dtype)
-                elif pattern == "segmented":
-                    patterns.segmented(self._mailbox, part, merge, target)
-                else:
-                    total = patterns.combine(self._mailbox, pattern, patterns.as_bytes(part), merge)
-                    target[:] = np.frombuffer(total, flat.dtype)
-        return arrays.restorer(x)(self._narrow(out.reshape(array.shape), array, op))
+        if group_size is not None and not (isinstance(group_size, Integral) and group_size >= 1):
+            raise InputError(f"group_size must be a whole number of 1 or more, not {group_size!r}.")
+        if group_size is None and not across_groups:
+            raise InputError("across_groups=False reduces within groups. Give their size as group_size.")
+        description = f"all_reduce({op}, {array.dtype}, {array.shape}{f', {group_size}' if group_size else ''})"
+
+        def reduce(flat: Array) -> Any:
+            count = self.workers
+            if group_size and not across_groups:
+                total, count = self._reduce_within(flat, op, description, group_size)
+            elif self._compress and op in ("sum", "mean") and flat.dtype.kind == "f" and flat.size >= _FEW_VALUES:
+                total = self._sum_as_bfloat16(np.empty(0), flat, description, group_size)[1].astype(flat.dtype)
+            else:
+                total = self._reduce(flat, op, description, group_size)
+            return restore(self._narrow(total.reshape(array.shape), array, op, count))
+
+        return self._queue.start(partial(reduce, flat.copy())) if async_op else reduce(flat)
 
     def reduce_scatter(self, x: Any, op: str = "sum") -> Any:
         """This rank's share of ``all_reduce(x, op)``, cut along the first axis as by ``numpy.array_split``."""
@@ -83,7 +107,7 @@ class Group:
             with self._round(f"reduce_scatter({op}, {array.dtype}, {array.shape})"):
                 totals.append(np.frombuffer(patterns.scatter(self._mailbox, parts, merge), wide.dtype))
         own = np.concatenate(totals).reshape(shares[self.rank].shape)
-        return arrays.restorer(x)(self._narrow(own, array, op))
+        return arrays.restorer(x)(self._narrow(own, array, op, self.workers))
 
     def all_gather(self, x: Any) -> list[Any]:
         """Every rank's ``x``, in rank order. Their shapes may differ."""
@@ -101,9 +125,37 @@ class Group:
         """Return once every rank has called this."""
         self._gather(b"", "barrier()")
 
+    def neighbor_average(self, x: Any, topology: Any = "ring") -> Any:
+        """The weighted mean of ``x`` over this rank and its neighbours. It waits only for those.
+
+        ``topology`` is a name, or a matrix whose row i holds rank i's weights. One that changes from step
+        to step moves on with each call.
+        """
+        graph, array = topology_of(topology, self.workers), arrays.to_numpy(x)
+        graph.check_averages()
+        mean = mix(self, self._widen(array, "mean"), graph.sources, graph.targets, self._gossip_steps)
+        self._gossip_steps += 1
+        return arrays.restorer(x)(self._narrow(mean, array, "mean", 1))
+
+    def push_sum(self, x: Any, topology: Any = "exp2", steps: int | None = None) -> Any:
+        """This rank's estimate of the mean of all ``x``, by push-sum over any connected, directed graph.
+
+        Each step waits only for the ranks that send to this one. By default there are enough for nine digits.
+        """
+        graph, array = topology_of(topology, self.workers), arrays.to_numpy(x)
+        if steps is not None and not (isinstance(steps, Integral) and steps >= 0):
+            raise InputError(f"steps must be a whole number of 0 or more, not {steps!r}.")
+        wide = self._widen(array, "mean")
+        held = np.append(wide, wide.dtype.type(1))
+        for step in range(neighbours.steps_to_agree(graph) if steps is None else steps):
+            held = mix(self, held, graph.even_shares, graph.targets, step)
+        return arrays.restorer(x)(self._narrow((held[:-1] / held[-1]).reshape(array.shape), array, "mean", 1))
+
     def close(self) -> None:
         """Remove the run's messages. Rank 0 waits for the other ranks to close."""
         if not self._closed:
+            self._mailbox.is_cancelled = self._failure is not None
+            self._queue.drain()
             self._closed = True
             self._leave(self._failure)
 
@@ -113,8 +165,62 @@ class Group:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._failure = self._failure or error
+        is_success = isinstance(error, SystemExit) and not error.code
+        self._failure = self._failure or (None if is_success else error)
         self.close()
+
+    def _reduce(
+        self,
+        flat: Array,
+        op: str,
+        description: str,
+        group_size: int | None = None,
+        merge_at: Callable[[int], Merge] | None = None,
+    ) -> Array:
+        mailbox, out = self._mailbox, np.empty_like(flat)
+        on_server = self._pattern == "auto" and mailbox.store.profile.sums and not (group_size or merge_at)
+        plain = patterns.reducer(OPERATIONS[op], flat.dtype)
+        step = max(1, self._wave_bytes() // flat.itemsize)
+        for start in range(0, max(flat.size, 1), step):
+            part, target = flat[start : start + step], out[start : start + step]
+            own, pattern = patterns.as_bytes(part), self._choose(part.nbytes)
+
+            def merge(position: int, start: int = start) -> Merge:
+                return merge_at(start + position) if merge_at else plain
+
+            with self._round(description):
+                if self.workers == 1:
+                    total: Payload = own
+                elif on_server:
+                    total = mailbox.reduce_on_server(own, op, flat.dtype.str)
+                elif group_size and group_size > 1:
+                    total = patterns.tree(mailbox, own, merge(0), group_size)
+                elif pattern == "segmented":
+                    patterns.segmented(mailbox, part, merge, target)
+                    continue
+                else:
+                    total = patterns.combine(mailbox, pattern, own, merge(0))
+                target[:] = np.frombuffer(total, flat.dtype)
+        return out
+
+    def _sum_as_bfloat16(
+        self, exact: Array, flat: Array, description: str, group_size: int | None = None
+    ) -> tuple[Array, Array]:
+        def merge_at(position: int) -> Merge:
+            return bfloat16.adder(0 if position else exact.size)
+
+        wire = self._reduce(bfloat16.pack(exact, flat), "sum", f"bf16 {description}", group_size, merge_at)
+        return bfloat16.unpack(wire, exact.size)
+
+    def _reduce_within(self, flat: Array, op: str, description: str, size: int) -> tuple[Array, int]:
+        first = self.rank - self.rank % size
+        members = range(first, min(first + size, self.workers))
+        parts = self._swap(flat, members, members, f"within {description}")
+        return patterns.fold(parts, OPERATIONS[op]).copy(), len(members)
+
+    def _swap(self, flat: Array, sources: Sequence[int], targets: Sequence[int], description: str) -> list[Array]:
+        with self._round(description, is_full=False):
+            return self._neighbours.swap(flat, sources, targets)
 
     def _gather(self, own: bytes, description: str = "all_gather()") -> list[bytes]:
         pattern = self._choose(0)
@@ -137,16 +243,21 @@ class Group:
         return [b"".join(received) for received in pieces]
 
     @contextmanager
-    def _round(self, description: str) -> Iterator[None]:
+    def _round(self, description: str, *, is_full: bool = True) -> Iterator[None]:
+        started = time.monotonic()
+        self._queue.drain()
         if self._closed or self._failure:
             raise SyncError("This group is closed, or one of its collectives has failed. Connect again.")
         try:
             self._mailbox.begin(description)
             yield
-            self._mailbox.finish()
+            if is_full:
+                self._mailbox.finish()
         except BaseException as error:
             self._failure = error
             raise
+        finally:
+            self._queue.count_wait(started)
 
     def _choose(self, size: int) -> str:
         return choose(self._pattern, size, self.workers, self._mailbox.store.profile)
@@ -165,12 +276,62 @@ class Group:
             return array.astype(np.float64)
         return array.astype(np.float32) if array.dtype == np.float16 else array
 
-    def _narrow(self, total: Array, original: Array, op: str) -> Array:
+    @staticmethod
+    def _narrow(total: Array, original: Array, op: str, count: int) -> Array:
         if op == "mean":
-            total /= self.workers
+            total /= count
         return total.astype(np.float16) if original.dtype == np.float16 else total
 
 
 def gather_bytes(group: Group, own: bytes) -> list[bytes]:
     """Every rank's bytes, in rank order."""
     return group._gather(own)
+
+
+def blocked_seconds(group: Group) -> float:
+    return group._queue.blocked_seconds
+
+
+def sum_with_counts(
+    group: Group, counts: Sequence[float] | Array, vector: Array, compress: str | None = None
+) -> tuple[Array, Array]:
+    """The sums of a few numbers and of a vector, in one round. Only the vector is compressed."""
+    description = f"sum({vector.dtype}, {len(counts)} + {vector.size})"
+    if compress:
+        totals, total = group._sum_as_bfloat16(np.asarray(counts), vector, description)
+        return totals.astype(np.float64), total.astype(vector.dtype, copy=False)
+    joined = group._reduce(np.concatenate((counts, vector), dtype=vector.dtype), "sum", description)
+    return joined[: len(counts)].astype(np.float64), joined[len(counts) :]
+
+
+def mix(
+    group: Group,
+    x: Array,
+    weights_of: Callable[[int, int], Mapping[int, float]],
+    targets_of: Callable[[int, int], Sequence[int]],
+    step: int,
+) -> Array:
+    """This rank's row of ``W x``, added up in rank order. The functions take a rank and the step."""
+    weights = dict(sorted(weights_of(group.rank, step).items()))
+    description = f"gossip({x.dtype}, {x.shape})"
+    parts = group._swap(x.reshape(-1), list(weights), targets_of(group.rank, step), description)
+    terms = [weight * part for weight, part in zip(weights.values(), parts, strict=True)]
+    return patterns.fold(terms, np.add).reshape(x.shape)
+
+
+def start(group: Group, collective: Callable[[], T]) -> "Pending[T]":
+    """Run a function that makes collective calls in the background, after those started before."""
+    return group._queue.start(collective)
+
+
+@contextmanager
+def meanwhile(group: Group, collective: Callable[[], T]) -> "Iterator[Pending[T]]":
+    """Like ``start``, but it is over when the block is: finished, or cancelled if the block raises."""
+    pending = start(group, collective)
+    try:
+        yield pending
+    except BaseException:
+        group._mailbox.is_cancelled = True
+        raise
+    finally:
+        group._queue.drain()

@@ -25,10 +25,10 @@ _AUDIT_SECONDS = 2.0
 class Mailbox:
     """Messages of one rank of one run, a round at a time.
 
-    Every round must be one that no rank can finish before all have begun it. Finishing a round then
-    proves that everyone has read the round before, whose messages can go.
+    A full round is one that no rank can finish before all have begun it. Finishing it proves that everyone
+    has read the rounds before, whose messages can go. In other rounds, only neighbours speak.
 
-    Signals are bits that ride on the messages: after a round, all ranks have seen the same ones.
+    Signals are bits that ride on the messages: after a full round, all ranks have seen the same ones.
     """
 
     def __init__(
@@ -46,7 +46,8 @@ class Mailbox:
         self.rank = rank
         self.workers = workers
         self.rounds = 0
-        self.waited_seconds = 0.0
+        self.full_rounds = 0
+        self.is_cancelled = False  # set from another thread, it ends the wait
         self.own_signals: Callable[[], int] = lambda: 0
         self.agreed_signals = 0
         self._prefix = prefix
@@ -59,6 +60,7 @@ class Mailbox:
         self._current: dict[str, int] = {}  # key: size
         self._previous: dict[str, int] = {}
         self._garbage: dict[str, int] = {}
+        self._readers: dict[str, tuple[int, Sequence[int]]] = {}  # of messages to neighbours, with their round
         self._uploads: list[Future[None]] = []
         self._uploader = ThreadPoolExecutor(4, "lambdaml-upload")
 
@@ -72,9 +74,25 @@ class Mailbox:
         while self._uploads:
             self._uploads.pop().result()
         self.rounds += 1
+        self.full_rounds += 1
         self.agreed_signals |= self._signals
         self._garbage |= self._previous
-        self._previous, self._current = self._current, {}
+        self._previous, self._current, self._readers = self._current, {}, {}
+        self._delete_garbage()
+
+    def finish_among(self, readers: Sequence[int], begun: Sequence[int]) -> None:
+        """End a round whose message only these ranks read. ``begun`` is the last round known of each rank."""
+        self._readers |= dict.fromkeys(self._current, (self.rounds, readers))
+        self._previous |= self._current
+        self._current = {}
+        self.rounds += 1
+        for key, (sent_in, ranks) in list(self._readers.items()):
+            if all(begun[rank] > sent_in for rank in ranks):
+                self._garbage[key] = self._previous.pop(key)
+                del self._readers[key]
+        self._delete_garbage()
+
+    def _delete_garbage(self) -> None:
         # Deleting in batches keeps a request out of most small rounds.
         most_bytes = min(MIB, self.store.profile.wave_bytes // (4 * self.workers))
         if len(self._garbage) >= _GARBAGE_KEYS or sum(self._garbage.values()) >= most_bytes:
@@ -165,6 +183,8 @@ class Mailbox:
             waited = time.monotonic() - started
             if not (keys := [key for key in keys if key not in found]):
                 break
+            if self.is_cancelled:
+                raise SyncError(f"Job {self._job!r}: rank {self.rank} left before its collective had finished.")
             self._watch()
             for upload in self._uploads:
                 if upload.done():
@@ -174,7 +194,6 @@ class Mailbox:
             if audit and waited >= next_audit:
                 self._audit()
                 next_audit = waited + min(waited, 10 * _AUDIT_SECONDS)
-        self.waited_seconds += waited
         return found
 
     def _audit(self) -> None:

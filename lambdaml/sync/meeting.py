@@ -5,79 +5,24 @@ invitation to its run, and says go once the latest nonce of every rank has accep
 run left behind bears other nonces, so it is never taken for this one's.
 """
 
-import logging
-import operator
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
-from lambdaml.errors import InputError, LambdaMLError, SyncError, name_ranks
-from lambdaml.stores import Store, open_store
-from lambdaml.sync.choice import check_pattern
+from lambdaml.errors import InputError, SyncError, name_ranks
+from lambdaml.stores import Store
 from lambdaml.sync.group import Group
-from lambdaml.sync.mailbox import Mailbox
-from lambdaml.sync.names import MESSAGES, check_job_name
-
-_log = logging.getLogger("lambdaml")
+from lambdaml.sync.names import MESSAGES
+from lambdaml.sync.opening import Member, open_group
 
 
-def connect(channel: str, *, job: str, rank: int, workers: int, timeout: float = 60.0, pattern: str = "auto") -> Group:
-    """Join the ``workers`` ranks that call this with the same ``channel`` and ``job``.
-
-    ``timeout`` is how many seconds to wait for the others, here and in each collective. ``pattern`` is
-    ``auto``, ``one-hop``, ``leader``, ``tree`` or ``segmented``. Close the group, or use it in ``with``.
-    """
-    check_job_name(job)
-    check_pattern(pattern)
-    try:
-        rank, workers = operator.index(rank), operator.index(workers)
-    except TypeError:
-        raise InputError(f"rank and workers must be integers, not {rank!r} and {workers!r}.") from None
-    if not 0 <= rank < workers:
-        raise InputError(f"rank must be from 0 to workers - 1, but it is {rank} of {workers} workers.")
-    if not 0 < timeout < float("inf"):
-        raise InputError(f"timeout must be a positive number of seconds, not {timeout}.")
-    store = open_store(str(channel))
-    try:
-        return join(store, job, rank, workers, timeout, pattern)[0]
-    except BaseException:
-        store.close()
-        raise
-
-
-def join(store: Store, job: str, rank: int, workers: int, timeout: float, pattern: str) -> tuple[Group, str]:
+def join(
+    store: Store, job: str, rank: int, workers: int, timeout: float, pattern: str, compress: str | None = None
+) -> tuple[Group, str]:
     """The group, which from now on owns the store, and the id of its run."""
     meeting = _Meeting(store, job, rank, workers, timeout)
     run = meeting.host() if rank == 0 else meeting.attend()
-    prefix = f"{MESSAGES}/{job}/{run}"
-
-    def watch() -> None:
-        if report := store.get(f"{prefix}/failed"):
-            missing, _, reason = report.decode(errors="replace").partition("\n")
-            raise SyncError(reason, map(int, missing.split()))
-
-    mailbox = Mailbox(store, prefix, job=job, rank=rank, workers=workers, timeout=timeout, watch=watch)
-
-    def leave(error: BaseException | None) -> None:
-        with store:
-            if error is not None:
-                with suppress(LambdaMLError):  # the first error is the one to show
-                    store.put_if_absent(f"{prefix}/failed", _report(job, rank, error))
-                    mailbox.abandon()
-            elif late := mailbox.close(timeout):
-                _log.warning("Job %r: %s did not close, so a few messages remain.", job, name_ranks(late))
-            elif rank == 0:
-                store.delete([f"{prefix}/go"])
-
-    return Group(mailbox, pattern, leave), run
-
-
-def _report(job: str, rank: int, error: BaseException) -> bytes:
-    """What the other ranks are told. A stranger's exception may hold a secret, so only its type is."""
-    if isinstance(error, SyncError):
-        return f"{' '.join(map(str, error.missing))}\n{error}".encode()
-    return f"{rank}\nJob {job!r}: rank {rank} left with {type(error).__name__}. Its log has the cause.".encode()
+    return open_group(store, f"{MESSAGES}/{job}/{run}", Member(job, rank, workers), timeout, pattern, compress), run
 
 
 class _Meeting:

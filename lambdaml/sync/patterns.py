@@ -40,7 +40,7 @@ def combine(mailbox: Mailbox, pattern: str, own: Payload, merge: Merge) -> Paylo
     if pattern == "one-hop":
         mailbox.send({"all": own})
         return merge(_collect(mailbox, own, "all"))
-    return _tree(mailbox, own, merge, mailbox.workers if pattern == "leader" else FAN_IN)
+    return tree(mailbox, own, merge, mailbox.workers if pattern == "leader" else FAN_IN)
 
 
 def _collect(mailbox: Mailbox, own: Payload, tag: str) -> list[Payload]:
@@ -51,7 +51,7 @@ def _collect(mailbox: Mailbox, own: Payload, tag: str) -> list[Payload]:
 
 
 def _family(rank: int, workers: int, fan_in: int) -> tuple[int | None, list[range]]:
-    """A rank's parent, and its children level by level from the leaves up."""
+    """A rank's parent, and its children level by level from the leaves up. ``fan_in`` is that of the leaves."""
     levels: list[range] = []
     stride = 1
     while stride < workers:
@@ -59,11 +59,11 @@ def _family(rank: int, workers: int, fan_in: int) -> tuple[int | None, list[rang
         if rank % span:
             return rank - rank % span, levels
         levels.append(range(rank + stride, min(rank + span, workers), stride))
-        stride = span
+        stride, fan_in = span, FAN_IN
     return None, levels
 
 
-def _tree(mailbox: Mailbox, value: Payload, merge: Merge, fan_in: int) -> Payload:
+def tree(mailbox: Mailbox, value: Payload, merge: Merge, fan_in: int) -> Payload:
     """Up to rank 0 and down again: requests linear in the workers, and few readers for any one key."""
     parent, levels = _family(mailbox.rank, mailbox.workers, fan_in)
 
@@ -84,8 +84,11 @@ def _tree(mailbox: Mailbox, value: Payload, merge: Merge, fan_in: int) -> Payloa
     return value
 
 
-def segmented(mailbox: Mailbox, flat: Array, merge: Merge, out: Array) -> None:
-    """Reduce-scatter, then all-gather. A rank uploads in the background while it reduces its own segments."""
+def segmented(mailbox: Mailbox, flat: Array, merge_at: Callable[[int], Merge], out: Array) -> None:
+    """Reduce-scatter, then all-gather. A rank uploads in the background while it reduces its own segments.
+
+    ``merge_at`` gives the merge for the segment that starts at a position.
+    """
     rank, workers = mailbox.rank, mailbox.workers
     count = count_segments(flat.nbytes, workers, mailbox.store.profile)
     cuts = [slice(*ends) for ends in pairwise(flat.size * index // count for index in range(count + 1))]
@@ -94,7 +97,7 @@ def segmented(mailbox: Mailbox, flat: Array, merge: Merge, out: Array) -> None:
         parts = {f"part{index}": as_bytes(flat[cuts[index]]) for index in lap if index % workers != rank}
         mailbox.send(parts, background=True)
     for index in range(rank, count, workers):
-        total = merge(_collect(mailbox, as_bytes(flat[cuts[index]]), f"part{index}"))
+        total = merge_at(cuts[index].start)(_collect(mailbox, as_bytes(flat[cuts[index]]), f"part{index}"))
         mailbox.send({f"sum{index}": total})
         out[cuts[index]] = np.frombuffer(total, flat.dtype)
 

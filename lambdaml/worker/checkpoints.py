@@ -1,6 +1,5 @@
 """Saving and restoring the state of a gang."""
 
-import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,9 +10,9 @@ from lambdaml.algorithms.base import State
 from lambdaml.errors import InputError
 from lambdaml.formats import CHECKPOINT_FORMAT, NewerFormat, decode_versioned
 from lambdaml.jobs.documents import Marker
-from lambdaml.jobs.record import MANIFEST, Record, checkpoint_order
+from lambdaml.jobs.record import MANIFEST, Record, checkpoint_order, digest_of
 from lambdaml.models import tensor_file
-from lambdaml.models.objective import Vector
+from lambdaml.models.objective import Arrays, Vector
 from lambdaml.sync.group import Group, gather_bytes
 
 
@@ -35,6 +34,7 @@ class Snapshot(NamedTuple):
     progress: Progress
     state: State
     best_model: Vector | None
+    own_state: Arrays  # of the objective, or of a script
 
 
 class Restored(NamedTuple):
@@ -58,28 +58,29 @@ class _Scalars(msgspec.Struct):
     converged: bool
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
 def _seal(manifest: bytes) -> str:
     """Over the JSON as it was written, so that fields added in a later release do not change it."""
-    return _digest(msgspec.json.encode(msgspec.json.decode(manifest) | {"digest": ""}, order="sorted"))
+    return digest_of(msgspec.json.encode(msgspec.json.decode(manifest) | {"digest": ""}, order="sorted"))
 
 
-def _pack(state: State, best_model: Vector | None) -> bytes:
+def pack(snapshot: Snapshot) -> bytes:
+    _, state, best_model, own_state = snapshot
     arrays = {"model": state.model} | {f"memory.{name}": array for name, array in state.memory.items()}
+    arrays |= {f"own.{name}": array for name, array in own_state.items()}
     if best_model is not None:
         arrays["best_model"] = best_model
     scalars = _Scalars(state.loss, state.step, state.epoch, bool(state.converged))
     return tensor_file.pack(arrays, msgspec.json.encode(scalars))
 
 
-def _unpack(data: bytes) -> tuple[State, Vector | None]:
+def unpack(data: bytes) -> tuple[State, Vector | None, Arrays]:
     arrays, text = tensor_file.unpack(data)
     scalars = msgspec.json.decode(text, type=_Scalars)
-    memory = {name.removeprefix("memory."): array for name, array in arrays.items() if name.startswith("memory.")}
-    return State(arrays["model"], memory=memory, **msgspec.structs.asdict(scalars)), arrays.get("best_model")
+    memory, own_state = (
+        {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+        for prefix in ("memory.", "own.")
+    )
+    return State(arrays["model"], memory=memory, **msgspec.structs.asdict(scalars)), arrays.get("best_model"), own_state
 
 
 class Checkpoints:
@@ -90,10 +91,16 @@ class Checkpoints:
         self._count = 0
         self._last = restored
 
-    def save(self, snapshot: Snapshot, group: Group, *, replicated: bool) -> None:
-        """Each rank writes its state, and rank 0 commits."""
+    def save(self, snapshot: Snapshot, group: Group | None, *, replicated: bool) -> None:
+        """Each rank writes its state, and rank 0 commits. Without a group, this is rank 0, and saves alone."""
         self._count += 1
+        if group and not replicated and self._record.spec.script:
+            self._count = int(group.broadcast(self._count))  # rank 0 may have saved alone meanwhile
         name = f"{self._marker.generation}-{self._count}"
+        if group is None:
+            self._commit(name, snapshot, [self._write(name, 0, snapshot)])
+            self._last = name
+            return
         digest = self._write(name, group.rank, snapshot) if group.rank == 0 or not replicated else ""
         digests = [found.decode() for found in gather_bytes(group, digest.encode()) if found]
         if group.rank == 0:
@@ -108,9 +115,9 @@ class Checkpoints:
             self._commit(name, snapshot, [self._write(name, 0, snapshot)])
 
     def _write(self, name: str, rank: int, snapshot: Snapshot) -> str:
-        data = _pack(snapshot.state, snapshot.best_model)
+        data = pack(snapshot)
         self._record.store.put(_key(self._record, name, f"{rank}.safetensors"), data)
-        return _digest(data)
+        return digest_of(data)
 
     def _commit(self, name: str, snapshot: Snapshot, digests: list[str]) -> None:
         manifest = _Manifest(workers=self._marker.workers, digests=digests, progress=snapshot.progress)
@@ -158,9 +165,9 @@ def _read(record: Record, name: str, group: Group) -> Restored | None:
         return None
     rank = group.rank if len(manifest.digests) == group.workers else 0
     data = store.get(_key(record, name, f"{rank}.safetensors"))
-    if data is None or _digest(data) != manifest.digests[rank]:
+    if data is None or digest_of(data) != manifest.digests[rank]:
         return None
-    return Restored(name, manifest.workers, Snapshot(manifest.progress, *_unpack(data)))
+    return Restored(name, manifest.workers, Snapshot(manifest.progress, *unpack(data)))
 
 
 def _key(record: Record, name: str, file: str) -> str:

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import asdict
 from dataclasses import replace as replace_state
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -47,8 +48,11 @@ class ElasticLoop:
     def run(self) -> Outcome:
         """Only rank 0 returns an ending. The others go on until the monitor sees the verdict, or their time is up."""
         last_look, looked_at = -math.inf, -1
+        tracer, while_setting_up = self._monitor.tracer, self._monitor.tracer.waited()
+        tracer.waited = lambda: while_setting_up + self._centre.blocked_seconds
         self._board.read()
         self._join()
+        tracer.lap("load")
         while not self._board.notice.ending:
             if time.monotonic() - last_look >= self._tick or (self._parts and self._state.epoch > looked_at):
                 self._look(is_new_epoch=self._state.epoch > looked_at)
@@ -57,12 +61,14 @@ class ElasticLoop:
             self._monitor.check()
             if (signals := self._pace.signals()) & Signal.HAND_OVER:
                 return self._leave()
-            if ending := self._find_ending(signals):
+            if self._objective.rows and (ending := self._find_ending(signals)):  # a snapshot needs rows
                 self._announce(ending)
             elif self._objective.rows and not self._is_too_far_ahead():
                 self._exchange()
+                tracer.lap("compute")
             else:
                 self._wait_for_others()
+                tracer.lap("wait")
             self._pace.decided()
         return self._finish()
 
@@ -119,7 +125,7 @@ class ElasticLoop:
 
     def _announce(self, ending: Notice) -> None:
         if not (notice := self._board.read()).ending:
-            copy = notice.best_copy or self._board.add_copy(self._centre.read().values)
+            copy = notice.best_copy or self._copy_centre()
             self._board.replace(
                 replace(
                     notice,
@@ -131,11 +137,19 @@ class ElasticLoop:
                 )
             )
 
+    def _copy_centre(self) -> str:
+        return self._board.add_copy(self._objective.snapshot(self._centre.read().values, None))
+
     def _look(self, *, is_new_epoch: bool) -> None:
         """Do whatever the board has left for anyone to do."""
         notice, state, now = self._board.read(), self._state, time.time()
+        report, score = (
+            self._report(state.epoch, state.loss),
+            partial(self._workload.tally_sample, state.memory["replica"]),
+        )
+        self._monitor.tracer.note(report.rounds, state.epoch, state.loss, score)
         if self._rank == 0:
-            self._monitor.report = self._report(state.epoch, state.loss)
+            self._monitor.report = report
         if self._options.staleness:
             sequences = state.memory["sequences"].tolist()
             behind = [rank for rank, sequence in enumerate(sequences) if sequence < sequences[self._rank]]
@@ -161,14 +175,14 @@ class ElasticLoop:
 
     def _review(self, notice: Notice) -> None:
         """Once a later epoch has come and all have scored the last copy, end or put up a new one."""
-        if self._state.epoch <= max(notice.epoch, self._seat.first.epoch):
+        if self._state.epoch <= max(notice.epoch, self._seat.first.epoch) or not self._objective.rows:
             return
         if notice.copy:
             if (totals := self._board.totals()) is None or (x := self._board.get_copy(notice.copy)) is None:
                 return
             notice = self._judge(notice, self._workload.losses(x, self._parts, totals))
         if not notice.ending:
-            notice = replace(notice, copy=self._board.add_copy(self._centre.read().values), epoch=self._state.epoch)
+            notice = replace(notice, copy=self._copy_centre(), epoch=self._state.epoch)
         self._board.replace(notice)
 
     def _judge(self, notice: Notice, losses: dict[str, float]) -> Notice:
@@ -199,7 +213,7 @@ class ElasticLoop:
             stale_epochs=epoch - notice.best_epoch,
         )
         checkpoints = Checkpoints(self._record, self._marker, self._monitor.log)
-        checkpoints.save_alone(Snapshot(progress, state, best), int(view.batches.sum()))
+        checkpoints.save_alone(Snapshot(progress, state, best, self._objective.own_state()), int(view.batches.sum()))
 
     def _report(self, epochs: int, loss: float | None) -> Report:
         rounds = int(self._state.memory["updates"]) // self._marker.workers

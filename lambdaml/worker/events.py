@@ -7,7 +7,9 @@ import msgspec
 
 from lambdaml.algorithms import ASYNCHRONOUS
 from lambdaml.errors import InputError
-from lambdaml.jobs.options import WHOLE, Options, convert, parse_options
+from lambdaml.jobs.checking import parse_options
+from lambdaml.jobs.options import Options
+from lambdaml.jobs.rules import WHOLE, convert
 from lambdaml.worker import prototype
 
 _COMMAND_ONLY = ("on", "stack", "out", "detach")

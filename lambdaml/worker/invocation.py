@@ -31,6 +31,7 @@ class Invocation:
         self.meter = Meter()
         self.password: str | None = None
         self._started = time.monotonic()
+        self.started_at = time.time()
         remaining = getattr(context, "get_remaining_time_in_millis", None)
         self.lifetime: float = remaining() / 1000 if remaining else 1e8
         # Not the request id: Lambda's retries of an event share that.

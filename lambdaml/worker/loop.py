@@ -53,6 +53,7 @@ class Loop:
         pace.unsaved_bytes = trainer.unsaved_bytes
         mailbox.own_signals = lambda: pace.signals() | self._vote
         self._monitor.state = "training"
+        self._monitor.tracer.lap("load")
         while True:
             if reason := trainer.ending:
                 return self._finish("succeeded", reason)
@@ -63,31 +64,34 @@ class Loop:
             if outcome := self._act_on_signals():
                 return outcome
             self._monitor.check()
-            if self._step():
+            has_converged = self._step()
+            self._monitor.tracer.lap("compute")
+            if has_converged:
                 return self._finish("succeeded", _CONVERGED)
 
     def _step(self) -> bool:
         """One call of the algorithm. Returns whether the ranks have agreed that it has converged."""
         trainer, mailbox = self._trainer, self._mailbox
-        rounds, epoch = mailbox.rounds, trainer.state.epoch
+        rounds, full_rounds, epoch = mailbox.rounds, mailbox.full_rounds, trainer.state.epoch
         # Only the algorithm's own rounds carry the vote: a checkpoint's must not end training sooner.
         self._vote = Signal.CONVERGED if trainer.state.converged else 0
         trainer.step()
         self._vote = 0
-        if mailbox.rounds == rounds:
+        trainer.progress.algorithm_rounds += mailbox.rounds > rounds
+        if mailbox.full_rounds == full_rounds:
             self._keep_in_touch()
             return False
         self._quiet_calls, self._quiet_since = 0, time.monotonic()
-        trainer.progress.algorithm_rounds += 1
         if trainer.state.epoch > epoch:
             trainer.review_epoch()
+        trainer.note_progress(mailbox.rounds)
         self._pace.decided()
         if self._group.rank == 0:
             self._monitor.report = trainer.report(mailbox.rounds)
         return bool(mailbox.agreed_signals & Signal.CONVERGED)
 
     def _keep_in_touch(self) -> None:
-        """While an algorithm works without collectives, add one now and then to carry the signals."""
+        """While an algorithm works alone or among neighbours, add a full round now and then to carry the signals."""
         self._quiet_calls += 1
         if self._quiet_calls < self._most_quiet_calls:
             return
@@ -106,6 +110,7 @@ class Loop:
         if signals & Signal.HAND_OVER:
             self._monitor.state = "handing over"
             return Outcome("running", "The workers neared their time limit.", trainer.report(mailbox.rounds))
+        self._monitor.tracer.lap("save")
         self._pace.checkpointed()
         self._pace.unsaved_bytes = 0
         mailbox.agreed_signals = 0  # whatever still holds is raised again in the next round
@@ -115,5 +120,5 @@ class Loop:
         self._monitor.state = "saving"
         if reason != _CONVERGED:
             self._trainer.checkpoint(self._mailbox.rounds, with_shard=state == "stopped")  # for ``resume``
-        report = self._trainer.finish(self._mailbox.rounds)
+        report = self._trainer.finish(lambda: self._mailbox.rounds)
         return Outcome(state, reason, replace(report, warnings=[*report.warnings, *warnings]))

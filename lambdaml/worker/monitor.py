@@ -14,11 +14,14 @@ from lambdaml.jobs.documents import VACANT, Heartbeat, Marker, Report
 from lambdaml.jobs.launcher import Launcher
 from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
+from lambdaml.jobs.trace import TRACE
 from lambdaml.jobs.vacancies import Vacancies
 from lambdaml.stores.passwords import scrub
 from lambdaml.worker.invocation import Invocation
+from lambdaml.worker.tracer import Tracer
 
 _MOST_LOG_LINES = 500
+_TRACE_SECONDS = 20.0
 
 
 class Superseded(Exception):
@@ -41,6 +44,8 @@ class Monitor:
         self._writing = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lambdaml-monitor", daemon=True)
+        self.tracer = Tracer(invocation.started_at)
+        self._trace_saved = time.monotonic()
         self.state = "loading"
         self.report: Report | None = None
         self.stop_requested = False
@@ -49,7 +54,7 @@ class Monitor:
         self.replaceable = False
         self.tries = 0
         self._inherited: dict[str, float] = {}  # what this rank's earlier workers used
-        self._log_kind = "log"
+        self._turn = ""  # in the keys of a worker that took the rank over
         self._began = time.monotonic()
         self._has_lost_rank = False
 
@@ -62,7 +67,7 @@ class Monitor:
         if old is None or old.state != VACANT:
             return False
         self.replaceable, self.tries, self._inherited, self.report = True, old.tries, old.counts, old.report
-        self._log_kind = f"{beat.time:.3f}.log"
+        self._turn = f"{beat.time:.3f}."
         self.log(f"Takes the rank over. {old.reason}")
         return record.swap_beat(generation, self._heartbeat(), lambda standing: standing == old) is not None
 
@@ -114,9 +119,15 @@ class Monitor:
     def save_log(self) -> None:
         with self._writing:
             if (lines := self._lines) and lines[-1] is not self._saved_line:
-                key = self._record.rank_key(self._marker.generation, self._rank, self._log_kind)
+                key = self._record.rank_key(self._marker.generation, self._rank, f"{self._turn}log")
                 self._record.store.put(key, "\n".join(lines).encode(errors="replace"))
                 self._saved_line = lines[-1]
+
+    def save_trace(self) -> None:
+        self._trace_saved = time.monotonic()
+        with suppress(LambdaMLError):  # a report is not worth a failure
+            key = self._record.rank_key(self._marker.generation, self._rank, self._turn + TRACE)
+            self._record.store.put(key, self.tracer.encode())
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -141,6 +152,8 @@ class Monitor:
             self.beat()
         if is_due:
             self.save_log()
+        if time.monotonic() - self._trace_saved >= _TRACE_SECONDS:
+            self.save_trace()
         if (self._rank == 0 or self.replaceable) and not self.stop_requested:
             self.stop_requested = record.stop_requested(marker)
         should_look = marker.workers > 1 and (is_due or not record.is_remote)

@@ -14,7 +14,8 @@ from lambdaml.data.files import Files
 from lambdaml.data.source import DataFile, Source
 from lambdaml.data.tagged import describe_tagged
 from lambdaml.errors import InputError, StoreError
-from lambdaml.jobs.options import COUNT, RULES, TEXT, WHOLE, convert
+from lambdaml.jobs.options import RULES
+from lambdaml.jobs.rules import COUNT, TEXT, WHOLE, convert
 from lambdaml.rpc import DEFAULT_PORT
 from lambdaml.stores import Address, open_store
 
@@ -35,7 +36,7 @@ _NAMES = {spelling: name for name, spellings in _ALIASES.items() for spelling in
 _TEXTS = "bucket file tmp_bucket merged_bucket tmp_bucket_prefix merged_bucket_prefix elasticache pos_tag dataset_type"
 _RULES = (
     dict.fromkeys([*_TEXTS.split(), "optim", "sync_mode", "host"], TEXT)
-    | dict.fromkeys(["features", "classes", "num_buckets", "port"], COUNT)
+    | dict.fromkeys(["features", "classes", "num_buckets", "port", "sync_step"], COUNT)
     | {name: RULES[name] for name in _ALIASES if name in RULES}
     | {"rank": WHOLE, "model": TEXT}
 )
@@ -73,6 +74,8 @@ def translate(event: dict[str, Any], algorithm: str | None) -> tuple[dict[str, A
     """An event of our own shape, and the rank's shard."""
     is_notification = "Records" in event
     keys = _rename(_from_notification(event) if is_notification else event)
+    if "file" not in keys and "data_bucket" in event and "rank" in keys:
+        keys = _for_images(keys, algorithm)
     if "file" not in keys:
         raise InputError("The event lacks the key 'file' (beside 'bucket', 'name'): the key of this worker's shard.")
     bucket, file = keys.pop("bucket"), keys.pop("file")
@@ -92,6 +95,14 @@ def translate(event: dict[str, Any], algorithm: str | None) -> tuple[dict[str, A
     shared = Shared(bucket, folder, keys.pop("features", None), keys.pop("classes", None), keys.pop("pos_tag", None))
     _choose_training(keys, algorithm)
     return {"data": f"s3://{bucket}", "validation": 0.2, "seed": 42} | keys, Shard(shared, file)
+
+
+def _for_images(keys: dict[str, Any], algorithm: str | None) -> dict[str, Any]:
+    """The event that names no file. Gradients are averaged at every step, whatever its ``sync_step``."""
+    implied = {"file": f"training_{keys['rank']}.pt", "test": f"s3://{keys['bucket']}/test.pt", "model": "cnn"}
+    if (steps := keys.pop("sync_step", None)) and algorithm == "model-avg":
+        implied["local_steps"] = steps
+    return implied | keys
 
 
 def _from_notification(event: dict[str, Any]) -> dict[str, Any]:

@@ -1,32 +1,23 @@
-"""One invocation's part in a job: claim a rank, train, settle the verdict, launch what follows."""
+"""One invocation's part in a job: claim a rank, settle the verdict, launch what follows."""
 
 import time
 import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-
-import numpy as np
+from contextlib import suppress
 
 from lambdaml.errors import InputError, LambdaMLError, StoreUnavailable, SyncError
 from lambdaml.jobs import verdict
-from lambdaml.jobs.documents import VACANT, Marker, Report
+from lambdaml.jobs.documents import VACANT, Marker
 from lambdaml.jobs.launcher import Starter
 from lambdaml.jobs.liveness import Watch, beat_interval
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.sites import launcher_for
-from lambdaml.stores import open_store
 from lambdaml.stores.passwords import scrub
-from lambdaml.sync.centre import Centre, open_centre
-from lambdaml.sync.group import Group
-from lambdaml.sync.mailbox import Mailbox
-from lambdaml.worker.elastic import ElasticLoop
 from lambdaml.worker.invocation import Invocation
-from lambdaml.worker.loop import Loop, Outcome
+from lambdaml.worker.loop import Outcome
 from lambdaml.worker.monitor import Monitor, Superseded
-from lambdaml.worker.pace import Pace
-from lambdaml.worker.seat import furnish, take_over
-from lambdaml.worker.trainer import Trainer
+from lambdaml.worker.work import Work
 
 _LAST_MOMENT = 0.25  # seconds that an invocation keeps for returning
 
@@ -35,7 +26,7 @@ class Rank:
     def __init__(self, record: Record, marker: Marker, rank: int, invocation: Invocation) -> None:
         self._record, self._marker, self._rank, self._invocation = record, marker, rank, invocation
         self._launcher = launcher_for(marker.site, invocation.password)
-        self._centre_key = f"{record.messages}{marker.generation}/centre"
+        self._task = Work(record, marker, rank, invocation)
 
     def serve(self) -> Marker:
         """Returns the newest marker that this invocation knows of."""
@@ -48,7 +39,7 @@ class Rank:
             return (self._work(monitor) if monitor.claim() else None) or marker
         if following := self._work(monitor) if monitor.claim() else self._stand_by(monitor):
             if marker.is_asynchronous and following.state != "succeeded":
-                self._remove_centre()
+                self._task.remove_centre()
             self._launch(following)
         return following or marker
 
@@ -76,93 +67,50 @@ class Rank:
 
     def _work(self, monitor: Monitor) -> Marker | None:
         """The verdict; None if this worker leaves a generation that goes on."""
-        record, marker = self._record, self._marker
         try:
             with ThreadPoolExecutor(1, "lambdaml-guest") as guests, monitor:
-                if marker.is_asynchronous:
+                if self._marker.is_asynchronous:
                     monitor.on_absence = lambda rank: self._stand_in(guests, rank)
-                try:
-                    outcome = self._train(monitor)
-                except Superseded:
-                    raise
-                except Exception as error:
-                    return self._judge(error, monitor)
-                if outcome.state != "vacant":
-                    if self._rank > 0:
-                        return self._await_verdict()
-                    if outcome.state == "running":
-                        return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
-                    return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
-            following = monitor.vacate(outcome.reason)
-            if not (following or self._invocation.is_guest):
-                self._see_started(marker, delay=1, ranks=[self._rank])  # the others may all be leaving too
-            return following
+                ending = self._settle(monitor)
+            return ending if isinstance(ending, Marker) else self._vacate(monitor, ending.reason)
         except Superseded:
             return monitor.verdict
         except LambdaMLError as error:
             return self._judge(error, monitor)
 
+    def _settle(self, monitor: Monitor) -> Marker | Outcome:
+        """Do the work. Returns the verdict, or the outcome that leaves the rank vacant."""
+        record, marker = self._record, self._marker
+        try:
+            outcome = self._task.do(monitor)
+        except Superseded:
+            raise
+        except (Exception, SystemExit) as error:  # the user's code may call sys.exit
+            return self._judge(error, monitor)
+        if outcome.state == "vacant":
+            return outcome
+        if self._rank > 0:
+            return self._await_verdict()
+        if outcome.state == "running":
+            return verdict.go_on(record, marker, outcome.reason, report=outcome.report)
+        return verdict.end(record, marker, outcome.state, outcome.reason, report=outcome.report)
+
+    def _vacate(self, monitor: Monitor, reason: str) -> Marker | None:
+        following = monitor.vacate(reason)
+        if not (following or self._invocation.is_guest):
+            self._see_started(self._marker, delay=1, ranks=[self._rank])  # the others may all be leaving too
+        return following
+
     def _stand_in(self, guests: ThreadPoolExecutor, rank: int) -> None:
         """Setting up needs every shard. We do a late rank's part in it, so that the others need not wait."""
         guests.submit(Rank(self._record, self._marker, rank, self._invocation.lend()).serve)
-
-    def _train(self, monitor: Monitor) -> Outcome:
-        record, marker, invocation, options = self._record, self._marker, self._invocation, self._marker.options
-        # No deadline of its own before the job's: a slow peer is not a dead one, and the monitor ends the wait.
-        timeout, prefix = options.max_time + options.start_timeout, f"{record.messages}{marker.generation}"
-        with ExitStack() as stack:
-            channel = stack.enter_context(open_store(record.channel(marker), invocation.meter, invocation.password))
-            mailbox = Mailbox(
-                channel,
-                prefix,
-                job=record.name,
-                rank=self._rank,
-                workers=marker.workers,
-                timeout=timeout,
-                watch=monitor.check,
-            )
-            stack.callback(self._abandon, mailbox)
-            stack.enter_context(np.errstate(all="ignore"))  # NaN is caught in the loss
-            group = Group(mailbox, options.pattern)
-            if marker.is_asynchronous:
-                centre = open_centre(channel, self._centre_key, marker.workers, timeout, monitor.check)
-                outcome = self._train_without_barrier(monitor, mailbox, group, centre)
-                if outcome.state != "vacant":
-                    channel.delete([self._centre_key])
-                return outcome
-            trainer = Trainer(record, marker, group, monitor, invocation.meter)
-            outcome = Loop(marker, trainer, group, mailbox, monitor, Pace(marker, invocation, monitor)).run()
-            monitor.log(outcome.reason)
-            monitor.save_log()
-            monitor.beat()  # before closing, since rank 0 then adds up everyone's usage
-            with suppress(StoreUnavailable):  # the work is done, and what a cache keeps expires
-                mailbox.close(min(options.worker_timeout, invocation.time_left() / 2))
-            return outcome
-
-    def _train_without_barrier(self, monitor: Monitor, mailbox: Mailbox, group: Group, centre: Centre) -> Outcome:
-        record, marker, invocation = self._record, self._marker, self._invocation
-        if monitor.replaceable:
-            seat = take_over(record, marker, self._rank)
-        else:
-            trainer = Trainer(record, marker, group, monitor, invocation.meter)
-            seat = furnish(record, marker, trainer, group, centre, mailbox.rounds)
-            mailbox.close(min(marker.options.worker_timeout, invocation.time_left() / 2))
-            monitor.replaceable = True
-        if self._invocation.is_guest:
-            return Outcome("vacant", f"Rank {self._rank} was late, and another prepared its shard.", Report())
-        return ElasticLoop(record, marker, self._rank, seat, centre, monitor, Pace(marker, invocation, monitor)).run()
-
-    @staticmethod
-    def _abandon(mailbox: Mailbox) -> None:
-        with suppress(LambdaMLError):
-            mailbox.abandon()
 
     def _await_verdict(self) -> Marker:
         record, marker = self._record, self._marker
         following = record.marker(marker.generation + 1, wait=2 * marker.options.worker_timeout + 10)
         return following or verdict.go_on(record, marker, "Rank 0 did not finish its last round.")
 
-    def _judge(self, error: Exception, monitor: Monitor) -> Marker:
+    def _judge(self, error: BaseException, monitor: Monitor) -> Marker:
         """What may pass gets a new generation. What would recur ends the job."""
         record, marker = self._record, self._marker
         if following := record.marker(marker.generation + 1):
@@ -199,9 +147,3 @@ class Rank:
             # A watching command may succeed where we cannot, so the job is not failed.
             key = self._record.rank_key(marker.generation, self._rank, "launch.log")
             self._record.store.put(key, f"Could not launch a successor. {error}".encode())
-
-    def _remove_centre(self) -> None:
-        """Of a generation that did not end in good order. A cache cannot list it for the verdict's writer."""
-        record, invocation = self._record, self._invocation
-        with suppress(LambdaMLError), open_store(record.channel(self._marker), password=invocation.password) as channel:
-            channel.delete([self._centre_key])

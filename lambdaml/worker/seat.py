@@ -49,7 +49,7 @@ def furnish(record: Record, marker: Marker, trainer: Trainer, group: Group, cent
         agreed = _Agreed(trainer.progress, state.step, state.epoch, moments.shard_rows, *targets)
         arrays = {"mean": moments.mean, "variance": moments.variance, **state.memory}
         record.store.put(_key(record, marker), tensor_file.pack(arrays, msgspec.json.encode(agreed)))
-        centre.create(state.model)
+        centre.create(state.model.astype(np.float64))
         if trainer.best_model is not None:
             board, progress = Board(record, marker), trainer.progress
             best_copy, best_epoch = board.add_copy(trainer.best_model), state.epoch - progress.stale_epochs

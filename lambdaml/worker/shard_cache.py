@@ -59,7 +59,7 @@ class ShardCache:
             _LAYOUT,
             spec.train,
             spec.test,
-            options.model,
+            options.labels,
             options.validation,
             options.seed,
             marker.workers,

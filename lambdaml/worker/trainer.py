@@ -1,7 +1,9 @@
 """One rank of a gang: setting up with the others, stepping, reviewing epochs and checkpointing."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from lambdaml.data.files import Files
 from lambdaml.data.shard import Shard, load_shard
 from lambdaml.jobs.documents import Marker, Report
 from lambdaml.jobs.record import Record
-from lambdaml.models import MODELS
+from lambdaml.models import family_of
 from lambdaml.models.scaling import measure
 from lambdaml.stores import Meter
 from lambdaml.sync.group import Group
@@ -39,11 +41,14 @@ class Trainer:
         objective = self.workload.objective
         if restored is None:
             notes = ["No checkpoint could be read, so training began again."] if marker.checkpoint else []
-            self.progress = Progress(algorithm=resolve(options.algorithm, objective), notes=notes)
+            self.progress = Progress(
+                algorithm=resolve(options.algorithm, family_of(options.model), objective), notes=notes
+            )
             self.algorithm = build(self.progress.algorithm, asdict(options))
-            self.state, self.best_model = self.algorithm.init(objective.initial(), 0, objective, group), None
+            self.state, self.best_model = self.algorithm.init(objective.initial(group), 0, objective, group), None
         else:
-            self.progress, self.state, self.best_model = restored.snapshot
+            self.progress, self.state, self.best_model, own_state = restored.snapshot
+            objective.rejoin(own_state, group)
             self.algorithm = build(self.progress.algorithm, asdict(options))
         self._saved_state = self.state if restored else None
         if restored and restored.workers != group.workers:
@@ -69,6 +74,10 @@ class Trainer:
         self.progress.ending = self._find_ending()
         self.progress.ending_rule = self._options.target_loss, self._options.patience
 
+    def note_progress(self, rounds: int) -> None:
+        state, score = self.state, partial(self.workload.tally_sample, self.state.model)
+        self._monitor.tracer.note(self.progress.rounds + rounds, state.epoch, state.loss, score)
+
     def save_shard(self) -> None:
         if not self._is_cached:
             self._cache.save(self.workload.shard)
@@ -81,25 +90,34 @@ class Trainer:
         if self.state is self._saved_state:
             return
         self._saved_state = self.state
-        snapshot = Snapshot(
-            replace(self.progress, rounds=self.progress.rounds + rounds + 1), self.state, self.best_model
-        )
-        self._checkpoints.save(snapshot, self._group, replicated=self.algorithm.replicated)
+        objective, progress = self.workload.objective, replace(self.progress, rounds=self.progress.rounds + rounds + 1)
+        snapshot = Snapshot(progress, self.state, self.best_model, objective.own_state())
+        is_replicated = self.algorithm.replicated and not objective.has_own_state
+        self._checkpoints.save(snapshot, self._group, replicated=is_replicated)
 
     def report(self, rounds: int) -> Report:
         return self.workload.report(self.progress, rounds, self.state.epoch, self.state.loss)
 
-    def finish(self, rounds: int) -> Report:
+    def finish(self, count_rounds: Callable[[], int]) -> Report:
         """Save the model and score it. The scoring comes second, so no rank waits for the saving unwatched."""
-        workload, x = self.workload, self.state.model if self.best_model is None else self.best_model
-        if self._group.rank == 0:
+        assert isinstance(self.algorithm, Synchronous)
+        workload, group, x, distance = self.workload, self._group, self.best_model, None
+        if x is None:
+            if self.ending == REACHED_TARGET:
+                x = self.state.model  # the one that did
+            else:
+                x, distance = self.algorithm.conclude(self.state, workload.objective, group)
+            x = workload.objective.snapshot(x, group)
+        if group.rank == 0:
             workload.save_model(x)
-        return workload.conclude(self.report(rounds + 1), x, self._group.all_reduce(workload.tally(x, workload.parts)))
+        totals = group.all_reduce(workload.tally(x, workload.parts))
+        return workload.conclude(replace(self.report(count_rounds()), replica_distance=distance), x, totals)
 
     def _find_ending(self) -> str | None:
         options, progress, x = self._options, self.progress, self.state.model
         measure_train = options.target_loss is not None and not self.algorithm.exact_loss
         parts = ["train"] * measure_train + ["validation"] * bool(options.patience)
+        x = self.workload.objective.snapshot(x, self._group) if parts else x
         losses = self.workload.losses(x, parts, self._group.all_reduce(self.workload.tally(x, parts))) if parts else {}
         objective = losses.get("train", self.state.loss)
         if options.target_loss is not None and objective is not None and objective <= options.target_loss:
@@ -122,7 +140,9 @@ class Trainer:
     def _parse(self, meter: Meter) -> Shard:
         spec, options = self._record.spec, self._options
         with Files(meter, self._monitor.check) as files:
-            labels = MODELS[options.model]
-            shard = load_shard(files, self._group, spec.train, spec.test, labels, options.validation, options.seed)
+            assert spec.train is not None
+            shard = load_shard(
+                files, self._group, spec.train, spec.test, options.labels, options.validation, options.seed
+            )
         self._monitor.log(f"Parsed {shard.parts['train'].rows:,} training rows.")
         return shard

@@ -6,17 +6,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from lambdaml.algorithms import ALGORITHMS
+from lambdaml.data.dataset import Dataset
 from lambdaml.data.shard import Shard
 from lambdaml.errors import JobError
+from lambdaml.jobs.checking import chosen
 from lambdaml.jobs.documents import Marker, Report
 from lambdaml.jobs.record import Record
-from lambdaml.models.linear import LinearObjective
-from lambdaml.models.model import penalty_of, to_bytes
+from lambdaml.models.model_file import to_bytes
 from lambdaml.models.objective import Vector
 from lambdaml.models.scaling import Moments
 from lambdaml.models.scoring import note_unknown, tally_all, to_metrics
 from lambdaml.worker.checkpoints import Progress
+from lambdaml.worker.objectives import build_objective
 
+_SAMPLE_ROWS = 1000
 REACHED_TARGET = "It reached --target-loss."
 
 
@@ -25,38 +28,39 @@ def plateau(patience: int) -> str:
 
 
 class Workload:
+    """Wherever a method takes ``x``, that is a snapshot of the objective's."""
+
     def __init__(self, record: Record, marker: Marker, shard: Shard, moments: Moments) -> None:
         self._record, self._options = record, marker.options
         self._model_key = f"model-{marker.generation}.safetensors"
         self.shard, self.moments = shard, moments
         self.parts = list(shard.parts)
-        options = marker.options
-        self.objective = LinearObjective(
-            options.model,
-            shard.schema,
-            shard.parts["train"],
-            moments,
-            l2=options.l2,
-            l1=options.l1,
-            standardise=options.scale != "none",
-        )
+        self._samples: dict[str, Dataset] | None = None
+        self.objective = build_objective(marker.options, shard, moments, record.code())
 
     def tally(self, x: Vector, parts: list[str]) -> Vector:
         """This shard's tallies, a row a part. The other methods take their sum over all ranks."""
         model = self.objective.to_model(x)
         return np.stack([tally_all(model, self.shard.parts[part]) for part in parts])
 
+    def tally_sample(self, x: Vector) -> dict[str, list[float]]:
+        """Of an algorithm's model, on evenly spaced rows of each part. It is for plots, and decides nothing."""
+        model = self.objective.to_model(self.objective.quick_snapshot(x))
+        if self._samples is None:
+            self._samples = {part: data.sample(_SAMPLE_ROWS) for part, data in self.shard.parts.items()}
+        return {part: tally_all(model, data).tolist() for part, data in self._samples.items()}
+
     def losses(self, x: Vector, parts: list[str], totals: Vector) -> dict[str, float]:
         """The mean loss of each part that has one. That of ``train`` includes the penalty."""
-        model = self.objective.to_model(x)
-        metrics = {part: to_metrics(model, row) for part, row in zip(parts, totals, strict=True)}
-        losses = {part: m["loss"] + penalty_of(model) * (part == "train") for part, m in metrics.items() if "loss" in m}
+        penalty = self.objective.penalty(x[: self.objective.size])
+        known = {part: row for part, row in zip(parts, totals.tolist(), strict=True) if row[1]}
+        losses = {part: row[2] / row[1] + penalty * (part == "train") for part, row in known.items()}
         if not all(map(math.isfinite, losses.values())):
             raise self.diverged()
         return losses
 
     def save_model(self, x: Vector) -> None:
-        if np.isfinite(x).all():
+        if np.isfinite(x[: self.objective.size]).all():
             self._record.store.put(self._record.folder + self._model_key, to_bytes(self.objective.to_model(x)))
 
     def report(self, progress: Progress, rounds: int, epochs: int, objective: float | None) -> Report:
@@ -78,7 +82,7 @@ class Workload:
         metrics, warnings = {part: to_metrics(model, row) for part, row in tallies.items()}, []
         if "validation" in metrics and not metrics["validation"]["rows"]:
             warnings.append("No row was held out for validation. Raise --validation.")
-        if objective > 1.001 * self.objective.first_loss() + 1e-12:
+        if (first := self.objective.first_loss()) is not None and objective > 1.001 * first + 1e-12:
             warnings.append("The model is worse than the one it started from: training diverged. Lower --lr.")
         notes = report.notes + (note_unknown("the test data", tallies["test"]) if "test" in tallies else [])
         return replace(
@@ -86,7 +90,7 @@ class Workload:
         )
 
     def diverged(self) -> JobError:
-        entry = ALGORITHMS.get(self._options.algorithm)
+        entry = ALGORITHMS.get(chosen(self._options))
         remedy = "Lower --lr" if entry and "lr" in entry.options else "Check the data for huge values"
         scaled = ", or leave out --scale none" if self._options.scale == "none" else ""
         return JobError(f"The loss became NaN or infinite during training. {remedy}{scaled}.")

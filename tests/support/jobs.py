@@ -19,10 +19,23 @@ from tests.support.servers import wait_until
 
 WORKERS = 3
 SYNCHRONOUS = [name for name in ALGORITHMS if name not in ASYNCHRONOUS]
-_SGD = {"batch_size": 20, "epochs": 4, "momentum": 0.9, "lr_decay": 0.8}
+_PLAIN = {"batch_size": 20, "epochs": 4, "lr_decay": 0.8}
+_SGD = _PLAIN | {"momentum": 0.9}
 SETTINGS = {
     "grad-avg": _SGD,
     "model-avg": _SGD | {"local_steps": 2},
+    "fedprox": _SGD | {"local_steps": 2, "participation": 0.7, "outer_momentum": 0.5},
+    "fednova": _SGD | {"local_steps": "1,2,2"},
+    "overlap": _SGD,
+    "cocod": _SGD | {"local_steps": 2, "compress": "bf16"},
+    "easgd": _SGD | {"local_steps": 2},
+    "diffusion": _SGD | {"topology": "one-peer-exp2"},
+    "dpsgd": _SGD,
+    "exact-diffusion": _PLAIN,
+    "diffusion-avrg": _PLAIN,
+    "gradient-tracking": _PLAIN,
+    "push-diging": _PLAIN | {"topology": "star"},
+    "lloyd": {"model": "kmeans", "clusters": 12, "tol": 0},
     "async": {"batch_size": 200, "epochs": 60},
     "async-easgd": {"batch_size": 200, "epochs": 60},
     "newton": {},
@@ -30,7 +43,8 @@ SETTINGS = {
     "admm": {"l1": 0.01},
 }
 # Each algorithm is called at least this often with those settings.
-STEPS = {"grad-avg": 36, "model-avg": 18, "newton": 7, "lbfgs": 15, "admm": 15}
+STEPS = {name: 18 if "local_steps" in ALGORITHMS[name].options else 36 for name in SYNCHRONOUS}
+STEPS |= {"newton": 7, "lbfgs": 15, "admm": 15, "lloyd": 7}
 _undisturbed = {}
 
 

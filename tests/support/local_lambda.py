@@ -11,6 +11,7 @@ import queue
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import time
@@ -59,12 +60,19 @@ class Sandbox(Loopback):
             "AWS_LAMBDA_RUNTIME_API": self.endpoint.removeprefix("http://"),
             "AWS_LAMBDA_FUNCTION_NAME": function["FunctionName"],
             "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(function["MemorySize"]),
-            "PYTHONPATH": f"{code}:{runtime}",
+            # An image has its packages installed, beside the code.
+            "PYTHONPATH": f"{code}:{runtime}" + f":{sysconfig.get_path('purelib')}" * ("ImageConfig" in function),
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": str(self.temporary),
         }
         with self.log.open("wb") as log:
-            command = [sys.executable, "-S", "-m", "awslambdaric", function["Handler"]]
+            command = [
+                sys.executable,
+                "-S",
+                "-m",
+                "awslambdaric",
+                function.get("Handler") or function["ImageConfig"]["Command"][0],
+            ]
             self.process = subprocess.Popen(command, env=environment, cwd=code, stdout=log, stderr=log)
 
     def answer(self, request):
@@ -138,7 +146,7 @@ class LocalLambda(Loopback):
         if name not in self.functions:
             return lambda_error(404, "ResourceNotFoundException")
         if request.method == "GET":
-            keys = ("FunctionName", "MemorySize", "Timeout", "Environment")
+            keys = ("FunctionName", "MemorySize", "Timeout", "Environment", "PackageType")
             return 200, {}, json.dumps({"Configuration": {key: self.functions[name][key] for key in keys}}).encode()
         return self._invoke(name, request)
 

@@ -1,0 +1,59 @@
+"""k-means."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from lambdaml.algorithms.base import State, Synchronous
+from lambdaml.models.kmeans import Assignment, KMeansObjective
+from lambdaml.models.objective import Objective, Vector
+from lambdaml.sync.group import Group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lloyd(Synchronous):
+    """Each center moves to the mean of its rows. A round all-reduces their sums and counts.
+
+    An empty cluster takes the row that is farthest from its own center. It ends when the centers' squared
+    moves add up to ``tol`` times the features' mean variance. From the same start it equals scikit-learn's.
+
+    Lloyd, "Least squares quantization in PCM", 1982.
+    """
+
+    most_rounds: ClassVar[int | None] = 300
+
+    tol: float = 1e-4
+
+    def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
+        return State(model, epoch=epoch)
+
+    def round(self, state: State, objective: Objective, group: Group) -> State:
+        assert isinstance(objective, KMeansObjective)
+        centers, sums = state.model.reshape(objective.shape), np.zeros(objective.shape)
+        own = objective.assign(centers, sums)
+        counts = np.bincount(own.nearest, minlength=len(centers))
+        totals = group.all_reduce(np.concatenate(([own.distances.sum()], counts, sums.ravel())))
+        loss = float(totals[0]) / objective.total_rows
+        if state.converged:  # this round only carried the vote
+            return State(state.model, loss, state.step + 1, state.epoch, converged=True)
+        counts, sums = totals[1 : 1 + len(centers)], totals[1 + len(centers) :].reshape(objective.shape)
+        if not counts.all():
+            self._reseed(sums, counts, own, objective, group)
+        moved = np.where(counts[:, None] > 0, sums / np.maximum(counts, 1)[:, None], centers)
+        is_settled = np.square(moved - centers).sum() <= self.tol * objective.mean_variance
+        return State(moved.ravel(), loss, state.step + 1, state.epoch + 1, converged=bool(is_settled))
+
+    @staticmethod
+    def _reseed(sums: Vector, counts: Vector, own: Assignment, objective: KMeansObjective, group: Group) -> None:
+        """Alike on all ranks. Where every row lies on a center, the empty clusters stay where they are."""
+        empty = np.flatnonzero(counts == 0)
+        farthest = np.argsort(-own.distances, kind="stable")[: len(empty)]
+        offer = np.column_stack((own.distances[farthest], own.nearest[farthest], objective.dense_rows(farthest)))
+        offers = np.concatenate(group.all_gather(offer))
+        for cluster, taken in zip(empty, offers[np.argsort(-offers[:, 0], kind="stable")], strict=False):
+            distance, home, row = taken[0], int(taken[1]), taken[2:]
+            if distance > 1e-12 * objective.mean_variance:
+                sums[home] -= row
+                counts[home] -= 1
+                sums[cluster], counts[cluster] = row, 1

@@ -1,0 +1,136 @@
+"""Describing data that comes as arrays: which hold the features, and which their labels."""
+
+import dataclasses
+import math
+import posixpath
+import re
+
+import numpy as np
+from msgspec.structs import replace
+
+from lambdaml.data import packing
+from lambdaml.data.archives import unpack_arrays
+from lambdaml.data.columns import Sample
+from lambdaml.data.describe import Reading
+from lambdaml.data.files import Files
+from lambdaml.data.npy import read_header
+from lambdaml.data.source import ArrayPart, Columns, DataFile, LabelKind, Npy, Schema, Source
+from lambdaml.errors import InputError
+
+_SIBLINGS = (
+    (r"images([-.])idx3", r"labels\1idx1"),
+    (r"features|images", "labels"),
+    (r"(?<![A-Za-z])[Xx](?![A-Za-z])", "y"),
+)
+
+
+def describe_arrays(files: Files, source: Source, reading: Reading, labels: list[DataFile] | None) -> Source:
+    found, notes = _choose_mnist_set(source.files, is_training=reading.schema is None)
+    if labels is None and reading.label is None:
+        siblings = {file: sibling for file in found if (sibling := _find_sibling(files, file))}
+        if siblings and set(found) <= {*siblings, *siblings.values()}:
+            found, labels = list(siblings), list(siblings.values())
+            notes.append(f"The labels come from {labels[0].url}{' and its like' if len(labels) > 1 else ''}.")
+    elif labels:
+        found = [file for file in found if file not in labels]
+    if labels is not None and len(labels) != len(found):
+        raise InputError(f"There are {len(found)} feature files and {len(labels)} label files. Give one for each.")
+    parts, width = [], None
+    for at, file in enumerate(found):
+        if packing.kind_of(files, file) in packing.ARCHIVES:
+            part, width, chosen = unpack_arrays(files, file, reading.label, is_training=reading.schema is None)
+            notes += chosen[: at == 0]
+        else:
+            part = ArrayPart(values=_open(files, file))
+        parts.append(replace(part, labels=_open(files, labels[at])) if labels and reading.labels != "none" else part)
+        check_part(parts[-1], parts[0], reading.labels)
+    read = replace(source, format="npy", files=[part.values.file for part in parts], arrays=parts, notes=notes)
+    used = {file.origin or file for file in read.all_files()}
+    return _fit(replace(read, passed_over=[file for file in source.files if file not in used]), reading, width)
+
+
+def _choose_mnist_set(found: list[DataFile], *, is_training: bool) -> tuple[list[DataFile], list[str]]:
+    """MNIST's folder holds both sets, which must not be joined."""
+    sets = [
+        [file for file in found if re.match(rf"{name}-(images|labels)[-.]idx", posixpath.basename(file.url))]
+        for name in ("t10k", "train")
+    ]
+    if not all(sets):
+        return found, []
+    return sets[is_training], [f"Of MNIST's two sets, {'train' if is_training else 't10k'} is read here."]
+
+
+def _find_sibling(files: Files, file: DataFile) -> DataFile | None:
+    folder, slash, name = file.url.rpartition("/")
+    for pattern, replacement in _SIBLINGS:
+        if (other := re.sub(pattern, replacement, name)) != name and (found := files.stat(folder + slash + other)):
+            return found
+    return None
+
+
+def _open(files: Files, file: DataFile) -> Npy:
+    if packing.kind_of(files, file) in packing.ARCHIVES:
+        return unpack_arrays(files, file, None, is_training=True)[0].values
+    return read_header(files, packing.decompressed(files, file))
+
+
+def _fit(source: Source, reading: Reading, sparse_width: int | None) -> Source:
+    """Settle the columns, where there are any to choose from."""
+    first, schema = source.arrays[0], reading.schema
+    labelled, shape = first.labels is not None, first.values.shape[1:]
+    is_table = len(shape) == 1 and not (schema and schema.shape)
+    if not labelled and reading.labels != "none" and not (is_table and (reading.label is not None or schema)):
+        raise InputError(f"{source.name} has no labels. Name their file with --label-file, or a column with --label.")
+    if is_table:
+        by_column = dataclasses.replace(reading, label=None) if labelled else reading
+        layout, notes = _lay_out(Sample(source.name, shape[0], None, []), by_column, labelled=labelled)
+        return replace(source, columns=layout, width=len(layout.features), notes=source.notes + notes)
+    if reading.drop:
+        raise InputError(f"--drop leaves out a column of a table, and {source.name} has none. Leave it out.")
+    if schema and not sparse_width:
+        check_shape(source.name, shape, schema)
+    return replace(source, width=sparse_width or math.prod(shape))
+
+
+def check_shape(name: str, shape: tuple[int, ...], schema: Schema) -> None:
+    """Rows may be flattened, or gain or lose axes of length 1. Axes in another order would be misread."""
+    given, wanted = ([length for length in each if length != 1] for each in (shape, schema.shape or ()))
+    if math.prod(shape) != schema.features or (len(given) > 1 and len(wanted) > 1 and given != wanted):
+        raise InputError(
+            f"{name} has rows of shape {shape}, but the model needs {schema.shape or (schema.features,)}. Reshape them."
+        )
+
+
+def _lay_out(sample: Sample, reading: Reading, *, labelled: bool) -> tuple[Columns, list[str]]:
+    schema = reading.schema
+    if schema is None:
+        return reading.lay_out(sample, "none")
+    in_a_column = not labelled and (reading.label is not None or (schema.columns and schema.columns.label is not None))
+    if in_a_column or (schema.columns and schema.columns.label is None):
+        if not (labelled or in_a_column or reading.labels == "none"):
+            raise InputError(f"{sample.name} has no labels. Name their file with --label-file or --test-label-file.")
+        return reading.lay_out(sample, reading.labels if in_a_column else "none")
+    # The model came from text, or from a table with its label inside: these columns are just the features.
+    plain = Columns(count=schema.features, label=None, features=list(range(schema.features)))
+    return _lay_out(sample, Reading(labels=reading.labels, schema=replace(schema, columns=plain)), labelled=labelled)
+
+
+def check_part(part: ArrayPart, first: ArrayPart, kind: LabelKind) -> None:
+    values, labels = part.values, part.labels
+    if part.indptr is None:
+        if len(values.shape) < 2 or 0 in values.shape[1:] or np.dtype(values.dtype).kind in "US":
+            raise InputError(
+                f"{values.file.name} has shape {values.shape}. Features must be numbers, in 2 dimensions or more."
+            )
+        if values.shape[1:] != first.values.shape[1:]:
+            raise InputError(
+                f"{values.file.name} has rows of shape {values.shape[1:]}, but {first.values.file.name} has "
+                f"{first.values.shape[1:]}. Give every part the same columns."
+            )
+    if labels and labels.shape not in ((part.rows,), (part.rows, 1)):
+        raise InputError(
+            f"{labels.file.name} has shape {labels.shape}, but {values.file.name} has {part.rows} rows. "
+            "Give one label for each row."
+        )
+    if labels and kind == "numbers" and np.dtype(labels.dtype).kind in "US":
+        raise InputError(f"{labels.file.name} holds text, and regression needs numbers. Use --model logistic.")

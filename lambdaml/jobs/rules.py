@@ -1,0 +1,72 @@
+"""The kinds of value that an option can have."""
+
+import os
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from lambdaml.errors import InputError
+
+
+class Rule(NamedTuple):
+    type: Any
+    phrase: str
+    metavar: str
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(Literal[choices], f"one of {', '.join(choices)}", "|".join(choices))
+
+
+_Count = Annotated[int, Meta(ge=1, le=2**53)]
+TEXT = Rule(Annotated[str, Meta(min_length=1)], "a text", "NAME")
+PLACE = TEXT._replace(phrase="a path or URL", metavar="PATH")
+COUNT = Rule(_Count, "a whole number of 1 or more", "N")
+WHOLE = Rule(Annotated[int, Meta(ge=0, le=2**53)], "a whole number of 0 or more", "N")
+POSITIVE = Rule(Annotated[float, Meta(gt=0, le=1e300)], "a number above 0", "X")
+WEIGHT = Rule(Annotated[float, Meta(ge=0, le=1e300)], "a number of 0 or more", "X")
+FRACTION = Rule(Annotated[float, Meta(ge=0, lt=1)], "a number from 0 to below 1", "FRACTION")
+SHARE = Rule(Annotated[float, Meta(gt=0, le=1)], "a number above 0 and up to 1", "X")
+SECONDS = Rule(Annotated[float, Meta(gt=0, le=1e8)], "a number of seconds above 0", "SECONDS")
+COLUMN = Rule(str, "a column's name or position", "COLUMN")
+COLUMNS = Rule(tuple[str, ...], "a list of columns", "COLUMN")
+SWITCH = Rule(bool, "true or false", "")
+BATCH = Rule(_Count | Literal["full"], f"{COUNT.phrase}, or full", "N|full")
+STEPS = Rule(_Count | tuple[_Count, ...], f"{COUNT.phrase}, or one for each worker, as in 2,4,8", "N[,N...]")
+TOPOLOGY = Rule(str | tuple[tuple[float, ...], ...], "a topology's name, or a matrix", "NAME")
+
+
+def or_function(*choices: str) -> Rule:
+    """These names, or a function of the user's."""
+    pattern = "|".join([*(f"^{choice}$" for choice in choices), r"\.py:[^\W\d]\w*$"])
+    phrase = f"one of {', '.join(choices)}, or FILE.py:function" if choices else "FILE.py:function"
+    return Rule(Annotated[str, Meta(pattern=pattern)], phrase, "|".join([*choices, "FILE.py:function"]))
+
+
+def convert(name: str, value: object, rule: Rule) -> Any:
+    """The value as its option's type. Numbers may come as text, as they do from a command line."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()  # a NumPy scalar or matrix
+    if rule is COLUMNS:
+        value = [str(column) for column in (value if isinstance(value, list | tuple) else [value])]
+    elif rule is COLUMN and isinstance(value, int):
+        value = str(value)
+    elif isinstance(value, str) and rule is STEPS and "," in value:
+        value = [_to_number(part.strip()) for part in value.split(",")]
+    elif isinstance(value, str) and (rule.metavar in ("X", "FRACTION", "SECONDS", "N") or rule in (BATCH, STEPS)):
+        value = _to_number(value)
+    try:
+        return msgspec.convert(value, rule.type, strict=False)
+    except msgspec.ValidationError:
+        given = "that" if "@" in str(value) else repr(value)  # a URL may hold a password
+        raise InputError(f"{name} must be {rule.phrase}, not {given}.") from None
+
+
+def _to_number(text: str) -> object:
+    try:
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except ValueError:
+        return text

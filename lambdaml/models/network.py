@@ -1,0 +1,121 @@
+"""A trained torch module, and what training shares with it: building the module, its inputs and its loss."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from lambdaml.data.dataset import Dataset, Matrix
+from lambdaml.data.source import Schema
+from lambdaml.errors import InputError
+from lambdaml.models import architectures
+from lambdaml.models.losses import softmax
+from lambdaml.models.model import Description, Model
+from lambdaml.models.objective import Arrays, Vector
+
+Function: TypeAlias = Callable[..., Any]
+
+_SCORING_CELLS = 1 << 17
+
+
+def build_module(about: Description, function: Function | None) -> nn.Module:
+    schema = about.schema
+    build = function or {"mlp": architectures.mlp, "cnn": architectures.cnn}[about.model]
+    shape, outputs = schema.shape or (schema.features,), len(schema.classes or ()) or 1
+    try:
+        inspect.signature(build).bind(shape, outputs)
+    except TypeError:
+        raise InputError(f"{about.model} must take two arguments: a row's shape and the number of outputs.") from None
+    if not isinstance(module := build(shape, outputs), nn.Module):
+        raise InputError(f"{about.model} returned {type(module).__name__}. It must return a torch.nn.Module.")
+    return module
+
+
+def precision_of(module: nn.Module) -> torch.dtype:
+    return next((each.dtype for each in module.parameters() if each.requires_grad), torch.float32)
+
+
+def forward(module: nn.Module, features: Matrix, schema: Schema, dtype: torch.dtype) -> Tensor:
+    """The outputs, a row for each row. The module gets a copy of the features, which it may overwrite."""
+    dense = features if isinstance(features, np.ndarray) else features.toarray()
+    inputs = torch.from_numpy(dense.astype(np.float64 if dtype == torch.float64 else np.float32))
+    inputs = inputs.reshape(len(dense), *(schema.shape or (schema.features,)))
+    outputs = module(inputs.div_(255) if schema.pixels else inputs)
+    wanted = (len(dense), len(schema.classes or ()) or 1)
+    if not isinstance(outputs, Tensor) or not (
+        outputs.shape == wanted or outputs.numel() == len(dense) == math.prod(wanted)
+    ):
+        given = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise InputError(f"The network gave {given} for inputs of shape {tuple(inputs.shape)}. It must give {wanted}.")
+    return outputs.reshape(wanted)
+
+
+def mean_loss(outputs: Tensor, targets: NDArray[Any], function: Function | None) -> Tensor:
+    """Classes come as their positions; numbers in the outputs' shape, so that a loss cannot broadcast them."""
+    if targets.dtype.kind == "i":
+        truth = torch.tensor(targets, dtype=torch.int64)
+        loss = (function or nn.functional.cross_entropy)(outputs, truth)
+    else:
+        truth = torch.tensor(targets, dtype=outputs.dtype).reshape(outputs.shape)
+        loss = function(outputs, truth) if function else nn.functional.mse_loss(outputs, truth) / 2
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError("The function of --loss must return a tensor with one number: the mean over the batch.")
+    return loss
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    """A copy. NumPy lacks bfloat16, which float32 holds exactly."""
+    return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True), order="C")
+
+
+class Network(Model):
+    def __init__(self, description: Description, arrays: Arrays, build: Function | None, loss: Function | None) -> None:
+        super().__init__(description, arrays)
+        self._build, self._own_loss = build, loss
+
+    @property
+    def _knows_its_loss(self) -> bool:
+        return self._own_loss is not None or self._description.loss is None
+
+    @cached_property
+    def module(self) -> nn.Module:
+        """With the trained weights, and in evaluation mode."""
+        with torch.random.fork_rng(devices=[]):
+            module = build_module(self._description, self._build)
+        try:
+            module.load_state_dict({name: torch.tensor(array) for name, array in self._arrays.items()})
+        except RuntimeError as error:
+            raise InputError(
+                f"The saved weights do not fit this network. Name the function that training used. {str(error)[:600]}"
+            ) from None
+        return module.eval()
+
+    def _scores(self, features: Matrix) -> Vector:
+        schema, dtype, step = self._description.schema, precision_of(self.module), self._step
+        with torch.no_grad():
+            starts = range(0, features.shape[0], step)
+            parts = [forward(self.module, features[start : start + step], schema, dtype).double() for start in starts]
+        return torch.cat(parts).numpy() if parts else np.zeros((0, len(self.classes or ()) or 1))
+
+    def _loss(self, scores: Vector, targets: NDArray[Any]) -> float:
+        if not len(targets):
+            return 0.0
+        outputs = torch.tensor(scores, dtype=precision_of(self.module))
+        return float(mean_loss(outputs, targets, self._own_loss).detach()) * len(targets)
+
+    def _probabilities(self, scores: Vector) -> Vector:
+        return softmax(scores)[0] if self.classes else super()._probabilities(scores)
+
+    def _chunks(self, data: Dataset) -> Iterator[tuple[Matrix, NDArray[Any]]]:
+        for start in range(0, data.rows, self._step):
+            yield data.features[start : start + self._step], data.targets[start : start + self._step]
+
+    @property
+    def _step(self) -> int:
+        return min(max(_SCORING_CELLS // self._description.schema.features, 16), 1024)

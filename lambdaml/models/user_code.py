@@ -1,0 +1,179 @@
+"""A user's Python files: gathering one with its local modules, and importing them from memory."""
+
+import ast
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from lambdaml.data.files import Files
+from lambdaml.errors import InputError
+from lambdaml.stores import Address
+
+Folder: TypeAlias = dict[str, bytes]  # by path within it
+Code: TypeAlias = dict[str, Folder]  # by the folder's path or URL
+
+_MOST_BYTES = 100 << 20
+
+
+def is_function(text: str) -> bool:
+    file, _, function = text.rpartition(":")
+    return file.endswith(".py") and function.isidentifier()
+
+
+def locate(reference: str) -> str:
+    """``FILE.py:function``, with an absolute path."""
+    if not (isinstance(reference, str) and is_function(reference)):
+        raise InputError(f"{reference!r} does not name a function. Write it as FILE.py:function.")
+    file, _, function = reference.rpartition(":")
+    return f"{Address.parse(file)}:{function}"
+
+
+def split(url: str) -> tuple[str, str]:
+    folder, _, name = url.replace(os.sep, "/").rpartition("/")
+    return folder, name
+
+
+def gather(files: Files, url: str, include: Sequence[str] = ()) -> Folder:
+    """The file, and the modules and packages beside it that it imports. From S3, only the file."""
+    if (file := files.stat(url)) is None:
+        raise InputError(f"There is no file {url}. Check the path.")
+    folder, name = split(url)
+    found = {name: files.read(file, 0, file.size)}
+    wanted = set(_imports(_parse(found[name], url)))
+    seen = {"lambdaml"}  # the workers have their own
+    while wanted - seen and not url.startswith("s3://"):
+        seen.add(module := min(wanted - seen))
+        for path in (Path(folder, f"{module}.py"), *sorted(Path(folder, module).glob("**/*.py"))):
+            if path.is_file() and not _is_hidden(path, Path(folder)):
+                found[path.relative_to(folder).as_posix()] = text = _read(path)
+                try:
+                    wanted |= set(_imports(_parse(text, str(path))))
+                except InputError:
+                    continue  # it fails only if it is imported
+    for given in include:
+        found |= _included(given, Path(folder))
+    if (size := sum(map(len, found.values()))) > _MOST_BYTES:
+        raise InputError(f"{url} and its files take {size >> 20} MiB, above {_MOST_BYTES >> 20}. Put data on S3.")
+    return dict(sorted(found.items()))
+
+
+def gather_functions(files: Files, references: Iterable[str]) -> Code:
+    code: Code = {}
+    for reference in references:
+        url, _, function = reference.rpartition(":")
+        (folder, name), found = split(url), gather(files, url)
+        if function.encode() not in found[name] and b"import *" not in found[name]:
+            raise InputError(f"{url} has nothing named {function}. Check the name after the colon.")
+        code[folder] = code.get(folder, {}) | found
+    return code
+
+
+def _included(given: str, folder: Path) -> Folder:
+    root = Path(os.path.abspath(given))
+    if not root.exists():
+        raise InputError(f"--include {given}: there is no such file or folder. Check the path.")
+    base = folder if root.is_relative_to(folder) else root.parent
+    paths = [root] if root.is_file() else [p for p in root.rglob("*") if p.is_file() and not _is_hidden(p, root)]
+    return {path.relative_to(base).as_posix(): _read(path) for path in paths}
+
+
+def _is_hidden(path: Path, root: Path) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in path.relative_to(root).parts)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+
+
+def _parse(text: bytes, url: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{url} is not valid Python: {error}. Correct it.") from None
+
+
+def _imports(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def imports(folder: Folder, name: str, package: str) -> bool:
+    return package in set(_imports(_parse(folder[name], name)))
+
+
+class _Loader(SourceLoader):
+    def __init__(self, path: str, text: bytes) -> None:
+        self._path, self._text = path, text
+
+    def get_filename(self, fullname: str) -> str:
+        return self._path
+
+    def get_data(self, path: str) -> bytes:
+        return self._text
+
+
+class _Finder(MetaPathFinder):
+    """Serves one job's code at a time. A warm sandbox must not run an earlier job's modules."""
+
+    def __init__(self) -> None:
+        self.code: Code = {}
+        self.mains: dict[str, ModuleType] = {}
+        self._served: set[str] = set()
+
+    def serve(self, code: Code) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        if code != self.code:
+            for name in self._served:
+                sys.modules.pop(name, None)
+            self.code, self.mains, self._served = code, {}, set()
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        stem = fullname.replace(".", "/")
+        for folder, found in self.code.items():
+            for name in {f"{stem}/__init__.py", f"{stem}.py"} & found.keys():
+                self._served.add(fullname)
+                return spec_from_loader(fullname, _Loader(f"{folder}/{name}", found[name]))
+            # A folder without __init__.py yields to an installed package, as it does on disk.
+            if any(name.startswith(f"{stem}/") for name in found) and not PathFinder.find_spec(fullname, path):
+                self._served.add(fullname)
+                return ModuleSpec(fullname, None, is_package=True)
+        return None
+
+    def main(self, url: str) -> ModuleType:
+        if url not in self.mains:
+            (folder, name), private = split(url), f"_lambdaml_user_{len(self.mains)}"
+            spec = spec_from_loader(private, loader := _Loader(url, self.code[folder][name]))
+            assert spec is not None
+            self._served.add(private)
+            module = sys.modules[private] = module_from_spec(spec)
+            loader.exec_module(module)
+            self.mains[url] = module
+        return self.mains[url]
+
+
+_finder, _importing = _Finder(), threading.Lock()
+
+
+def find_function(code: Code, reference: str) -> Callable[..., Any]:
+    """Runs the file, and so any code in it."""
+    url, _, name = reference.rpartition(":")
+    with _importing:
+        _finder.serve(code)
+        function: Callable[..., Any] | None = getattr(_finder.main(url), name, None)
+    if not callable(function):
+        raise InputError(f"{url} has no function {name}. Check the name after the colon.")
+    return function

@@ -1,0 +1,1 @@
+"""Inside a script that ``lambdaml run`` has started."""

@@ -1,0 +1,136 @@
+"""A ProcessGroup over a Group."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _create_work_from_future
+
+from lambdaml.errors import InputError
+from lambdaml.sync.group import Group, start
+
+NAME = "lambdaml"
+
+_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max"}
+_RARE_OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "PRODUCT": torch.mul,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+def _unsupported(call: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise InputError(f"The backend {NAME!r} does not support {call}. Use {instead}.")
+
+    return refuse
+
+
+def _name_of(opts: Any) -> str:
+    if opts is None:
+        return "SUM"
+    op = getattr(opts, "reduceOp", opts)
+    if not (names := [name for name in (*_OPS, *_RARE_OPS) if op == getattr(dist.ReduceOp, name)]):
+        _unsupported("that ReduceOp", "SUM, and scale the result")()
+    return names[0]
+
+
+def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target.detach().copy_(value.reshape(target.shape))
+
+
+class Backend(dist.ProcessGroup):
+    """Every call returns at once, and runs after those before it. So DDP's buckets overlap the backward pass."""
+
+    send = recv = recv_anysource = _unsupported("send and recv", "broadcast or all_gather")
+    alltoall = alltoall_base = all_to_all_single = _unsupported("all_to_all", "all_gather, and keep what you need")
+    allgather_coalesced = all_gather_single_coalesced = _unsupported("coalesced gathers", "one call for each tensor")
+    reduce_scatter_single_coalesced = _unsupported("coalesced scatters", "one call for each tensor")
+
+    def __init__(self, group: Group, name: str) -> None:
+        super().__init__(group.rank, group.workers)
+        self._group, self._name = group, name
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def shutdown(self) -> None:
+        """``destroy_process_group`` is often in a ``finally``, where waiting for the others would hide the error."""
+        if sys.exception() is None:
+            self._group.close()
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        op, tensors = _name_of(opts), [tensors] if isinstance(tensors, Tensor) else tensors
+        return self._work(tensors, lambda: _fill(tensors, [self._reduced(tensor, op) for tensor in tensors]))
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Any, opts: Any) -> Any:
+        op, kept = _name_of(opts), len(tensors) * (opts.rootRank == self._group.rank)
+        return self._work(tensors, lambda: _fill(tensors[:kept], [self._reduced(each, op) for each in tensors][:kept]))
+
+    def broadcast(self, tensors: Any, opts: Any) -> Any:
+        root = opts.rootRank
+        return self._work(tensors, lambda: _fill(tensors, [self._group.broadcast(tensor, root) for tensor in tensors]))
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._work(outputs[0], lambda: _fill(outputs[0], self._group.all_gather(inputs[0])))
+
+    def all_gather_single(self, output: Tensor, own: Tensor, opts: Any = None) -> Any:
+        return self._work([output], lambda: _fill([output], [torch.stack(self._group.all_gather(own))]))
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        wanted = outputs[0] if outputs else []
+        return self._work(wanted, lambda: _fill(wanted, self._group.all_gather(inputs[0])[: len(wanted)]))
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
+        joined, root = torch.stack(inputs[0]) if inputs else outputs[0], opts.rootRank
+        return self._work(outputs, lambda: _fill(outputs, [self._group.broadcast(joined, root)[self._group.rank]]))
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        if len({tensor.shape for tensor in inputs[0]}) > 1:
+            _unsupported("reduce_scatter of tensors with different shapes", "all_reduce")()
+        return self.reduce_scatter_single(outputs[0], torch.stack(inputs[0]), opts)
+
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Any:
+        op, shares = _name_of(opts), whole.reshape(self._group.workers, -1)
+
+        def own_share() -> Any:
+            if op in _OPS and whole.dtype != torch.bool:
+                return self._group.reduce_scatter(shares, _OPS[op])
+            return self._reduced(shares, op)[self._group.rank]
+
+        return self._work([output], lambda: _fill([output], [own_share()]))
+
+    # Their names in older versions of torch.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+
+    def barrier(self, opts: Any = None) -> Any:
+        return self._work([], self._group.barrier)
+
+    def _reduced(self, tensor: Tensor, op: str) -> Any:
+        if op in _RARE_OPS:
+            return reduce(_RARE_OPS[op], self._group.all_gather(tensor))
+        return self._group.all_reduce(tensor, "max" if op == "SUM" and tensor.dtype == torch.bool else _OPS[op])
+
+    def _work(self, results: Sequence[Tensor], collective: Callable[[], None]) -> Any:
+        if any(tensor.layout != torch.strided for tensor in results):
+            _unsupported("sparse tensors", "dense ones, as nn.Embedding gives with sparse=False")()
+        done: Any = torch.futures.Future()
+        pending = start(self._group, collective)
+        # Only an exception from a callback reaches torch's C++ side as a failure.
+        outcome = done.then(lambda _: pending.result() or list(results))
+        pending.add_done_callback(lambda _: done.set_result(None))
+        return _create_work_from_future(outcome)

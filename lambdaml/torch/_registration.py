@@ -1,0 +1,67 @@
+"""Hooking the backend into torch.distributed."""
+
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lambdaml.models import tensor_file, tensor_tree
+from lambdaml.sync.gang import Gang
+from lambdaml.torch._backend import NAME, Backend
+from lambdaml.torch._rendezvous import ChannelStore
+
+_alive: list[object] = []  # torch's C++ side does not keep the Python halves of these
+
+
+def register() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    # torch has no public way to replace env://, whose rendezvous listens on a socket.
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    stock = handlers["env"]
+
+    def rendezvous(url: str, timeout: timedelta = timedelta(minutes=30), **more: Any) -> Iterator[Any]:
+        if gang := Gang.find():
+            _alive.append(store := ChannelStore(gang, f"rendezvous-{len(_alive)}", timeout))
+            return iter([(store, gang.rank, gang.workers)])
+        try:
+            return iter([next(stock(url, timeout=timeout, **more))])
+        except ValueError as error:
+            error.add_note(f"For the backend {NAME!r}, start this script with `lambdaml run SCRIPT.py --workers N`.")
+            raise
+
+    handlers["env"] = rendezvous
+    _replace_pickle()
+
+
+def _create(options: Any, _: object) -> Backend:
+    gang = Gang.of_this_process(f"The backend {NAME!r}")
+    if not options.global_ranks_in_group:
+        _alive.append(gang)  # each new world, even with the same names for its groups, gets new keys
+    worlds = sum(isinstance(each, Gang) for each in _alive)
+    members = (options.group_rank, options.group_size)
+    group = gang.open(f"torch-{worlds}-{options.group_id}", options.timeout.total_seconds(), members=members)
+    _alive.append(backend := Backend(group, options.group_id))
+    return backend
+
+
+def _replace_pickle() -> None:
+    """The object collectives would unpickle what comes from the channel, letting whoever writes there run code."""
+    c10d: Any = dist.distributed_c10d
+    to_tensor, to_object = c10d._object_to_tensor, c10d._tensor_to_object
+
+    def encode(value: object, device: Any, group: Any) -> Any:
+        if dist.get_backend(group) != NAME:
+            return to_tensor(value, device, group)
+        data = tensor_file.pack(tensor_tree.flatten(value), b"")
+        return torch.from_numpy(np.frombuffer(data, np.uint8).copy()), torch.tensor([len(data)])
+
+    def decode(tensor: torch.Tensor, size: Any, group: Any) -> Any:
+        if dist.get_backend(group) != NAME:
+            return to_object(tensor, size, group)
+        return tensor_tree.unflatten(tensor_file.unpack(tensor.numpy().tobytes()[: int(size)])[0])
+
+    c10d._object_to_tensor, c10d._tensor_to_object = encode, decode

@@ -1,0 +1,80 @@
+"""Each collective of the backend, on three ranks."""
+
+import argparse
+import os
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import lambdaml
+import lambdaml.torch
+
+dist.init_process_group("lambdaml")
+rank = dist.get_rank()
+assert (dist.get_world_size(), dist.get_backend()) == (3, "lambdaml")
+assert not [link for link in psutil.Process().net_connections() if link.status == "LISTEN"]
+
+
+def own(*shape, dtype=torch.float32):
+    return torch.full(shape, rank + 1).to(dtype)
+
+
+for op, expected in {"SUM": 6, "AVG": 2, "MIN": 1, "MAX": 3, "PRODUCT": 6, "BOR": 3}.items():
+    for dtype in (torch.int64,) if op == "BOR" else (torch.float32, torch.bfloat16, torch.float64):
+        dist.all_reduce(x := own(2, 3, dtype=dtype).t(), getattr(dist.ReduceOp, op))
+        assert (x == expected).all() and x.dtype == dtype
+
+# Rank 1 goes on only once rank 0's call has returned.
+while rank == 1 and not os.path.exists("returned"):
+    time.sleep(0.01)
+work = dist.all_reduce(x := own(), async_op=True)
+if rank == 0:
+    assert not work.is_completed()
+    open("returned", "w").close()
+assert work.get_future().wait()[0] == 6
+
+dist.broadcast(x := own(2), src=2)
+assert x.tolist() == [3, 3]
+dist.reduce(x := own(), dst=1)
+assert x == (6 if rank == 1 else rank + 1)
+dist.all_gather(parts := [own(1) for _ in range(3)], own(1))
+assert torch.cat(parts).tolist() == [1, 2, 3]
+dist.all_gather_single(x := own(6), own(2))
+assert x.tolist() == [1, 1, 2, 2, 3, 3]
+dist.reduce_scatter(x := own(2), [own(2) * share for share in range(3)])
+assert x.tolist() == [6 * rank] * 2
+dist.reduce_scatter_single(x := own(2), torch.arange(6.0))
+assert x.tolist() == [6 * rank, 6 * rank + 3]
+dist.barrier()
+
+dist.all_gather_object(objects := [None] * 3, {"rank": [rank] * rank})
+assert objects == [{"rank": []}, {"rank": [1]}, {"rank": [2, 2]}]
+dist.broadcast_object_list(objects := [f"from {rank}", own(1)], src=1)
+assert objects == ["from 1", torch.tensor([2.0])]
+dist.gather_object(rank, objects := [None] * 3 if rank == 2 else None, dst=2)
+assert objects == ([0, 1, 2] if rank == 2 else None)
+dist.scatter_object_list(objects := [None], ["a", "bb", "ccc"] if rank == 0 else None)
+assert objects == [["a", "bb", "ccc"][rank]]
+
+pair = dist.new_group([0, 2])
+if rank != 1:
+    dist.all_reduce(x := own(), group=pair)
+    assert x == 4
+
+for call, complaint in [
+    (lambda: dist.send(own(), (rank + 1) % 3), "does not support send and recv"),
+    (lambda: dist.all_to_all_single(own(3), own(3)), "does not support all_to_all"),
+    (lambda: dist.all_reduce(own(2).to_sparse()), "does not support sparse"),
+    (lambda: dist.all_gather_object([None] * 3, argparse.Namespace()), "nothing is pickled"),
+]:
+    with pytest.raises(lambdaml.InputError, match=complaint):
+        call()
+
+dist.destroy_process_group()
+dist.init_process_group("lambdaml")
+with pytest.raises(RuntimeError, match="must make the same calls"):
+    dist.all_reduce(own(1 + rank))
+print("checked")
