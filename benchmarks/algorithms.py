@@ -1,4 +1,4 @@
-"""Every algorithm to one target over a slow S3, on alike and on unlike shards; and how much waiting two of them hide."""
+"""Every algorithm to one target over a slow S3, on alike and on unlike shards; and the waiting that two hide."""
 
 import tempfile
 from pathlib import Path

@@ -31,6 +31,21 @@ def write_dense_libsvm(path: Path, rows: int, features: int = 28) -> Path:
     return path
 
 
+def write_sparse_libsvm(path: Path, rows: int, features: int, nonzeros: int) -> Path:
+    """Uniformly drawn columns with values from 0 to 1, and labels from a logistic model."""
+    random = np.random.default_rng(0)
+    weights, line = random.normal(size=features + 1) / 2, "%d" + " %d:%.6g" * nonzeros + "\n"
+    with path.open("w") as file:
+        for start in range(0, rows, 20_000):
+            shape = min(20_000, rows - start), nonzeros
+            columns = np.sort(random.integers(1, features - nonzeros + 2, shape), axis=1) + np.arange(nonzeros)
+            values = random.random(shape)
+            y = (values * weights[columns]).sum(axis=1) + random.logistic(size=shape[0]) > 0
+            pairs = np.stack((columns, values), axis=2).reshape(shape[0], -1)
+            file.writelines(line % (label, *row) for label, row in zip(y.tolist(), pairs.tolist(), strict=True))
+    return path
+
+
 def write_dense_arrays(folder: Path, rows: int, features: int = 28) -> Path:
     random = np.random.default_rng(0)
     X = random.standard_normal((rows, features), np.float32)

@@ -11,6 +11,8 @@ from lambdaml._version import __version__ as __version__
 from lambdaml.errors import InputError, JobError, LambdaMLError, StoreError, SyncError
 
 if _TYPE_CHECKING:
+    from lambdaml.client.leaderboard import SweepResult
+    from lambdaml.client.sweep import sweep
     from lambdaml.client.train import train
     from lambdaml.jobs.result import Result
     from lambdaml.models.model import Model
@@ -29,11 +31,13 @@ __all__ = [
     "ParameterClient",
     "Result",
     "StoreError",
+    "SweepResult",
     "SyncError",
     "connect",
     "load",
     "load_state",
     "save_state",
+    "sweep",
     "time_left",
     "train",
 ]
@@ -44,6 +48,8 @@ _HOMES = {
     "Model": "lambdaml.models.model",
     "ParameterClient": "lambdaml.sync.parameters",
     "Result": "lambdaml.jobs.result",
+    "SweepResult": "lambdaml.client.leaderboard",
+    "sweep": "lambdaml.client.sweep",
     "connect": "lambdaml.sync.connecting",
     "load": "lambdaml.models.model_file",
     "load_state": "lambdaml.script.state",

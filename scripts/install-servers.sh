@@ -38,6 +38,8 @@ for server in redis-server memcached; do
 done
 has minio || from_conda_forge minio-server || echo "MinIO cannot be had here, so the tests use moto's S3." >&2
 
+has chromium || from_debian chromium || echo "Chromium cannot be had here, so the report is not opened." >&2
+
 # ministack pins botocore, so it gets an environment of its own.
 if [ ! -x "$tools/ministack/bin/ministack" ]; then
   .venv/bin/python -m venv "$tools/ministack"

@@ -12,13 +12,14 @@ import scipy.sparse
 import torch
 
 import lambdaml
-from lambdaml.data.describe import Reading, describe
+from lambdaml.data.columns import Reading
+from lambdaml.data.describe import describe
 from lambdaml.data.files import Files
 from lambdaml.data.shard import load_shard
 from tests.support.memory import in_memory
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (300, 3, 4, 5), np.uint8)
-LABELS = np.arange(300, dtype=np.uint8) % 200
+LABELS = np.arange(300, dtype=np.uint8) % 140
 
 
 def read(location, workers=3, **reading):

@@ -1,4 +1,7 @@
+import bz2
+import gzip
 import io
+import lzma
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,8 @@ from sklearn.datasets import load_svmlight_file
 from lambdaml import InputError
 from lambdaml.data.block import RowFault
 from lambdaml.data.cells import to_number
-from lambdaml.data.describe import Reading, describe
+from lambdaml.data.columns import Reading
+from lambdaml.data.describe import describe
 from lambdaml.data.files import Files
 from lambdaml.data.libsvm import parse_libsvm
 from lambdaml.data.numbers import Text, parse_numbers
@@ -20,32 +24,7 @@ from lambdaml.data.stripes import read_lines
 from lambdaml.stores import Meter
 from tests.support import data
 from tests.support.gang import on_ranks
-
-
-def shards(location, workers=1, validation=0.0, labels="classes", **reading):
-    with Files() as files:
-        source = describe(files, str(location), Reading(labels=labels, **reading), workers)
-        return on_ranks(workers, lambda group: load_shard(files, group, source, None, labels, validation))
-
-
-def rows_of(found, part="train"):
-    """All shards' rows as (label, *features), sorted."""
-    rows = []
-    for shard in found:
-        dataset, classes = shard.parts[part], shard.schema.classes
-        matrix = dataset.features.toarray() if dataset.is_sparse else dataset.features
-        labels = [classes[code] for code in dataset.targets] if classes else dataset.targets.tolist()
-        rows += [(label, *row) for label, row in zip(labels, matrix.tolist(), strict=True)]
-    return sorted(rows)
-
-
-def expected_rows(X, y):
-    return sorted((str(label), *row) for label, row in zip(y.tolist(), X.tolist(), strict=True))
-
-
-def file_of(content):
-    Path("data").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return "data"
+from tests.support.reading import expected_rows, file_of, rows_of, shards
 
 
 def parse_tokens(tokens):
@@ -195,8 +174,8 @@ def test_1001_files_under_an_s3_prefix_and_a_glob(s3, bucket):
         "a,b,label\r1.5,2,no\r3,-4,yes\r",
         '"a";"b";"y"\n1,5;2;"no"\n3;-4;"yes"\n;;\n',
         "a;b;y\n1,5;2;no\n3;-4;yes\n",
-        "kind|a|b\nno|1.5|2\nyes|3|-4\n",
-        "no   1.5  2\nyes  3   -4\n",
+        "class|a|b\nno|1.5|2\nyes|3|-4\n",
+        "1.5   2  no\n3  -4   yes\n",
         "1.5, 2, no\n3, -4e0, yes\n",
         ",a,b,class\n0,1.5,2,no\n1,3,-4,yes\n",
         "a,b,kind,\n1.5,2,no,\n3,-4,yes,\n",
@@ -227,8 +206,11 @@ def test_label_and_drop_choose_columns():
         ("libsvm", "2:1 3:1", "it begins with '2:1' and has no label"),
         ("csv", "1,2", "it has 2 cells, not 3"),
         ("csv", "1,inf,0", "column 'f1' holds 'inf'"),
-        ("csv", "1,,0", "column 'f1' has no value"),
-        ("csv", "1,2,NA", "the label, column 'label', is missing"),
+        ("csv", "1,oops,0", "column 'f1' holds 'oops'"),
+        ("csv", '1,"$1,200",0', "column 'f1' holds '$1,200'"),
+        ("csv", "1,2,oops", "column 'label' holds 'oops'"),
+        ("csv", "1,2\0,1", "it holds a NUL byte"),
+        ("csv", '1,"2"x,1', "a quote is misplaced"),
         ("csv", '1,2,"open', "a quote is misplaced"),
     ],
 )
@@ -253,9 +235,19 @@ def test_the_first_bad_row_is_named_by_its_line_in_the_file(form, row, complaint
         ("0,5.5,1\n1,6.5,0\n0,7.5,0\n", "could be column 0 or column 2"),
         ("churn,2021,2022\n" + "0,1.5,2.5\n1,3.5,4.5\n" * 9, "line 1: 'churn' stands above labels"),
         ("a\ty\n950\t0\n1,000\t1\n", "may separate thousands or decimals"),
-        ("A title\na,b,y\n1,2,0\n3,4,1\n", "Remove any title"),
-        ("a,y\n1,0\n".encode("utf-16"), "UTF-16"),
-        (b"\x1f\x8b\x08", "gzip"),
+        ("".join(f"{n * 37} 1:1\n" for n in range(60)), "--model linear"),
+        ("sex,age,survived\n" + "male,1.5,0\nfemale,2.5,1\n" * 5, "could be column 'sex' or column 'survived'"),
+        ("1,2\n" + "1.5,2,0\n1.5,2,1\n" * 3, "line 1: it has 2 cells"),
+        ("a,b\n" + "r,1.5,0\ns,1.5,1\n" * 3, "line 1: it has 2 cells"),
+        ("1.5,oops,7,0\n" + "1.5,2,3,1\n2.5,2,3,0\n", "line 1: column 1 holds 'oops'"),
+        ("cost,y\n" + "$1.50,0\n$2.50,1\n", "line 2: column 'cost' holds .* Write it as a plain number"),
+        ("a;y\n1,5;0\n1.200;1\n", "'1.200', which is not a finite number with a decimal comma"),
+        ("a,y\n1,NA\n2,\n", "no rows with a label"),
+        ("a,y\n1,0\n".encode("utf-16-le"), "UTF-16 without"),
+        ("a,y\n1,0\n".encode("utf-16")[:-1], "cut off"),
+        (b"PK\x03\x04" + bytes(40), "damaged archive"),
+        (b"PAR1\x15" + bytes(40), "damaged Parquet"),
+        *((codec.compress(b"1 1:1\n0 1:2\n" * 99)[:-6], "cut off") for codec in (gzip, bz2, lzma)),
     ],
 )
 def test_files_that_cannot_be_trained_on(content, complaint):
@@ -267,7 +259,7 @@ def test_files_that_cannot_be_trained_on(content, complaint):
     ("X", "y", "complaint"),
     [
         (np.ones((4, 2)), np.arange(3), "has 4 rows"),
-        (np.ones(4), np.arange(4), "2-D"),
+        (np.ones(4), np.arange(4), "2 dimensions"),
         (np.ones((2, 2)), np.array([{}, {}]), "pickled objects"),
         (np.array([[1, 2], [3, np.nan]]), np.arange(2), "row 1: column 1 is NaN"),
     ],

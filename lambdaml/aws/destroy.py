@@ -16,7 +16,9 @@ from lambdaml.stores import DurableStore, aws, open_durable
 from lambdaml.sync.names import MESSAGES
 
 _SPEC = re.compile(rf"{JOBS}/([^/]+)/job\.json")
-_OTHERS_OF_OURS = re.compile(rf"{CODE_FOLDER}[0-9a-f]{{32}}\.zip|{MESSAGES}/[^/]+/([0-9a-f]{{16}}|hello|invite)/.+")
+_OTHERS_OF_OURS = re.compile(
+    rf"{JOBS}/[^/]+/sweep\.json|{CODE_FOLDER}[0-9a-f]{{32}}\.zip|{MESSAGES}/[^/]+/([0-9a-f]{{16}}|hello|invite)/.+"
+)
 
 
 def destroy(name: str, may_delete_models: Callable[[list[str]], bool], say: Callable[[str], None]) -> dict[str, Any]:

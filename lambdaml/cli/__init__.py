@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lambdaml._version import __version__
-from lambdaml.cli import applying, jobs, running, serving, stack, training
+from lambdaml.cli import applying, jobs, planning, reporting, running, serving, stack, sweeping, training
 from lambdaml.cli.display import BAD_INPUT, FAILED, STOPPED, print_json
 from lambdaml.errors import InputError, LambdaMLError, StoreError
 
@@ -32,7 +32,7 @@ def _build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print one JSON value on standard output")
         return command
 
-    for group in (training, running, applying, jobs, stack, serving):
+    for group in (training, planning, sweeping, running, applying, jobs, reporting, stack, serving):
         group.register(add)
     return parser
 

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from lambdaml.cli.display import AddCommand, format_metrics, print_json, print_remarks
-from lambdaml.data.describe import FORMATS, Reading
+from lambdaml.cli.display import AddCommand, print_json, print_remarks
+from lambdaml.data.columns import Reading
+from lambdaml.data.describe import FORMATS
 from lambdaml.data.source import LabelKind
+from lambdaml.report.words import format_metrics
 
 if TYPE_CHECKING:
     from lambdaml.models.model import Model

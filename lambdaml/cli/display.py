@@ -5,12 +5,13 @@ import json
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from lambdaml.client.watch import Observer
 from lambdaml.jobs.output import Line
 from lambdaml.jobs.result import Result
+from lambdaml.report.words import format_dollars, format_metrics
 
 AddCommand: TypeAlias = Callable[[str, str], argparse.ArgumentParser]
 
@@ -93,15 +94,6 @@ class Terminal(Observer):
             self._showing = False
 
 
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    scores = [
-        f"{name} {metrics[name]:{form}}"
-        for name, form in (("accuracy", ".4f"), ("rmse", ".6g"), ("inertia", ".8g"), ("loss", ".6g"))
-        if name in metrics
-    ]
-    return ", ".join([*scores, f"{metrics['rows']:,} rows"])
-
-
 def print_summary(result: Result, out: str | None = None) -> None:
     usage = result.usage
     rows = [("job", result.job), ("state", f"{result.state}. {result.reason}".strip())]
@@ -122,7 +114,7 @@ def print_summary(result: Result, out: str | None = None) -> None:
     if result.replica_distance is not None:
         rows.append(("replicas", f"{result.replica_distance:.2g} of the model's length away from it"))
     rows += [(part, format_metrics(metrics)) for part, metrics in result.metrics.items()]
-    price = f", about ${usage['cost_usd']:.{2 if usage['cost_usd'] >= 0.1 else 5}f}" if usage["cost_usd"] else ""
+    price = f", about {format_dollars(usage['cost_usd'])}" if usage["cost_usd"] else ""
     requests = sum(usage["requests"].values())
     traffic = f"{requests:,} requests, {usage['bytes'] / 1e6:.1f} MB"
     rows.append(("usage", f"{usage['worker_seconds']:.1f} worker seconds, {traffic}{price}"))

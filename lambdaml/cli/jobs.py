@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lambdaml.cli.display import AddCommand, Terminal, print_json, print_remarks, print_summary, print_table
+from lambdaml.cli.sweeping import report_sweep, show_sweep
 from lambdaml.cli.training import add_options, given_options, report
 from lambdaml.client import manage, watch
+from lambdaml.client.leaderboard import standings
 from lambdaml.client.resume import RESUME_OPTIONS, resume
+from lambdaml.client.sweep import resume_sweep
 from lambdaml.client.train import find_target
 from lambdaml.errors import InputError
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.jobs.sites import launcher_for
+from lambdaml.jobs.sweeps import SweepRecord
 from lambdaml.stores import DurableStore, open_durable
 
 
@@ -28,17 +32,23 @@ def register(add: AddCommand) -> None:
     }
     for run, command in commands.items():
         if run is not _jobs:
-            command.add_argument("job", metavar="JOB", help="the job's id")
-        command.add_argument("--store", metavar="PATH", help="the job's store (default: .lambdaml)")
-        command.add_argument("--on", choices=("local", "lambda"), help="lambda: the store is the stack's bucket")
-        command.add_argument("--stack", metavar="NAME", help="the name given to deploy (default: lambdaml)")
+            command.add_argument(
+                "job", metavar="JOB", help="the job's id" + ", or a sweep's" * (run not in (_logs, _stop))
+            )
+        add_store_options(command)
         command.set_defaults(run=run)
     commands[_logs].add_argument("--rank", type=int, metavar="N", help="only this rank's")
     commands[_clean].add_argument("--all", action="store_true", help="remove the model too")
     add_options(commands[_resume], RESUME_OPTIONS, show_defaults=False)
 
 
-def _open_store(arguments: argparse.Namespace) -> DurableStore:
+def add_store_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--store", metavar="PATH", help="the job's store (default: .lambdaml)")
+    command.add_argument("--on", choices=("local", "lambda"), help="lambda: the store is the stack's bucket")
+    command.add_argument("--stack", metavar="NAME", help="the name given to deploy (default: lambdaml)")
+
+
+def open_job_store(arguments: argparse.Namespace) -> DurableStore:
     url = (
         arguments.store
         or find_target(arguments.on or ("lambda" if arguments.stack else "local"), arguments.stack).store
@@ -50,7 +60,7 @@ def _open_store(arguments: argparse.Namespace) -> DurableStore:
 
 @contextmanager
 def _open_job(arguments: argparse.Namespace) -> Iterator[Record]:
-    with _open_store(arguments) as store:
+    with open_job_store(arguments) as store:
         yield Record.open(store, arguments.job)
 
 
@@ -63,7 +73,7 @@ def _show(result: Result, arguments: argparse.Namespace) -> int:
 
 
 def _jobs(arguments: argparse.Namespace) -> int:
-    with _open_store(arguments) as store:
+    with open_job_store(arguments) as store:
         results, problems = manage.list_jobs(store)
     if arguments.json:
         print_json([result.to_dict() for result in results])
@@ -87,7 +97,11 @@ def _jobs(arguments: argparse.Namespace) -> int:
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    with _open_job(arguments) as record:
+    with open_job_store(arguments) as store:
+        if sweep := SweepRecord.find(store, arguments.job):
+            show_sweep(standings(sweep), arguments)
+            return 0
+        record = Record.open(store, arguments.job)
         return _show(result_of(record, record.latest()), arguments)
 
 
@@ -112,12 +126,15 @@ def _stop(arguments: argparse.Namespace) -> int:
 
 def _resume(arguments: argparse.Namespace) -> int:
     changes = {name: value for name, value in given_options(arguments).items() if name in RESUME_OPTIONS}
-    with _open_job(arguments) as record:
+    with open_job_store(arguments) as store:
+        if sweep := SweepRecord.find(store, arguments.job):
+            return report_sweep(resume_sweep(sweep, changes, Terminal()), arguments)
+        record = Record.open(store, arguments.job)
         return report(lambda terminal: resume(record, changes, terminal), arguments)
 
 
 def _clean(arguments: argparse.Namespace) -> int:
-    with _open_store(arguments) as store:
+    with open_job_store(arguments) as store:
         removed, kept = manage.clean(store, arguments.job, everything=arguments.all)
     if arguments.json:
         print_json({"job": arguments.job, "removed": removed, "kept": kept})

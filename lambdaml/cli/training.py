@@ -17,9 +17,13 @@ _HEADINGS = {"model": "the job", "test": "data", "l2": "training", "tol": "endin
 
 def register(add: AddCommand) -> None:
     train = add("train", "fan out workers, show their progress and save the model")
-    train.add_argument("data", metavar="DATA", help=fields(Options)[0].metadata["meaning"])
+    add_data(train)
     add_options(train, RULES.keys() - {"data"}, show_defaults=True)
     train.set_defaults(run=_train)
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help=fields(Options)[0].metadata["meaning"])
 
 
 def add_options(parser: argparse.ArgumentParser, names: Collection[str], *, show_defaults: bool) -> None:

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from lambdaml.data.array_files import check_part
-from lambdaml.data.columns import order_by_name
-from lambdaml.data.describe import Reading, describe_found
+from lambdaml.data.columns import Reading, order_by_name
+from lambdaml.data.describe import describe, describe_found
 from lambdaml.data.files import Files
 from lambdaml.data.npy import read_header
 from lambdaml.data.source import ArrayPart, Schema, Source
@@ -27,6 +27,11 @@ class Arrays:
         X, y = pair if is_pair else (pair, None)
         names = list(getattr(X, "columns", ()))
         self._names = names if names and all(isinstance(name, str) for name in names) else None
+        self._table: bytes | None = None
+        self._frame = X if hasattr(X, "to_csv") and self._names else None
+        if self._frame is not None and _needs_encoding(X):
+            self._table, self._text = _as_table(X, _labels(y) if labelled else None)
+            return
         if hasattr(X, "tocsr"):
             X = X.tocsr(copy=True)
             X.sum_duplicates()
@@ -39,8 +44,15 @@ class Arrays:
             raise InputError(f"X must be (rows, features) and y (rows,), but they are {X.shape} and {labels.shape}.")
         self._width = int(X.shape[1])
 
+    def follow(self, training: "Arrays") -> None:
+        """Held-out rows become a table if the training rows did, even if they have no text or gaps themselves."""
+        if training._table and not self._table and self._frame is not None:
+            self._table, self._text = _as_table(self._frame, self._arrays["labels"])
+
     def identity(self) -> str:
         """Stands for the arrays among the job's options."""
+        if self._table:
+            return f"arrays:{hashlib.sha256(self._table).hexdigest()[:32]}"
         digest = hashlib.sha256(repr((self._width, self._names)).encode())
         for array in self._arrays.values():
             digest.update(f"{array.dtype}{array.shape}".encode())
@@ -48,6 +60,12 @@ class Arrays:
         return f"arrays:{digest.hexdigest()[:32]}"
 
     def save(self, store: DurableStore, folder: str, files: Files, reading: Reading) -> Source:
+        if self._table:
+            store.put(f"{folder}table.csv", self._table)
+            label = "-1" if reading.labels != "none" else None
+            categorical = [*reading.categorical, *self._text]
+            reading = dataclasses.replace(reading, format="csv", label=label, categorical=categorical)
+            return describe(files, store.url_of(f"{folder}table.csv"), reading)
         saved = {}
         if self._names and reading.schema and reading.schema.feature_names:
             order = order_by_name(self._names, reading.schema.feature_names)
@@ -67,6 +85,23 @@ class Arrays:
         if self._names and reading.schema is None and source.columns:
             return replace(source, columns=replace(source.columns, header=self._names))
         return source
+
+
+def _needs_encoding(frame: Any) -> bool:
+    return any(dtype.kind not in "biuf" for dtype in frame.dtypes) or bool(frame.isna().to_numpy().any())
+
+
+def _as_table(frame: Any, labels: NDArray[Any] | None) -> tuple[bytes, list[str]]:
+    """A data frame with text or gaps as CSV, with the label last, and the names of its text columns."""
+    text = [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biuf"]
+    frame = frame.astype({name: "Int8" for name, dtype in frame.dtypes.items() if dtype.kind == "b"})
+    if labels is not None:
+        if labels.shape not in ((len(frame),), (len(frame), 1)):
+            raise InputError(f"X has {len(frame)} rows, but y has shape {labels.shape}. Give one label for each row.")
+        frame.insert(
+            frame.shape[1], "label" + "_" * sum(name.casefold().startswith("label") for name in frame), labels.ravel()
+        )
+    return frame.to_csv(index=False).encode(), text
 
 
 def _numbers(values: Any) -> NDArray[Any]:

@@ -27,9 +27,9 @@ def read_history(record: Record) -> History:
     keys = [entry.key for entry in record.store.entries(folder) if entry.key.endswith(TRACE)]
     traces: dict[int, list[tuple[int, Trace]]] = defaultdict(list)
     for key, data in record.store.get_many(keys).items():
-        generation, _, name = key.removeprefix(folder).partition("/")
+        number, _, name = key.removeprefix(folder).partition("/")
         trace = decode_versioned(data, Trace, RECORD_FORMAT, f"The record {record.store.url_of(key)}")
-        traces[int(generation)].append((int(name.partition(".")[0]), trace))
+        traces[int(number)].append((int(name.partition(".")[0]), trace))
     for generation, marker in markers.items():
         own = sorted(traces[generation], key=lambda item: (item[0], [span.start for span in item[1].spans[:1]]))
         history.timeline.extend(_timeline(marker, own))

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from lambdaml._version import __version__
 from lambdaml.aws.function import SPARE_CONCURRENCY, Function
 from lambdaml.aws.sources import code_version
-from lambdaml.client.target import Target
+from lambdaml.client.planning.default import default_workers
+from lambdaml.client.planning.forecast import base_megabytes
+from lambdaml.client.target import Target, implied_workers
 from lambdaml.client.watch import Observer
 from lambdaml.data.files import Files
 from lambdaml.data.footprint import parsed_bytes
@@ -25,9 +27,6 @@ from lambdaml.stores.passwords import NOT_IN_EVENTS, SECRET_VARIABLE
 from lambdaml.stores.pool import RequestPool
 from lambdaml.stores.s3 import S3Store
 
-_BYTES_PER_WORKER = 256 * MIB  # a few seconds of downloading and parsing
-_BASE_MEGABYTES = 150
-_TORCH_MEGABYTES = 350
 _MOST_MEGABYTES = 10_240
 
 
@@ -66,10 +65,12 @@ class LambdaTarget(Target):
 
     def count_workers(self, options: Options, files: Files, sources: list[Source]) -> int:
         memory, most = self._function.memory, self._function.concurrency() - SPARE_CONCURRENCY
-        base = _BASE_MEGABYTES + _TORCH_MEGABYTES * (family_of(options.model) == "network")
+        base = base_megabytes(family_of(options.model))
         sizes = [parsed_bytes(files, source) / MIB for source in sources]
         fewest = max(1, math.ceil(2 * sum(sizes) / max(memory - base, 1)))
-        workers = options.workers or max(1, min(most, max(fewest, math.ceil(sources[0].size / _BYTES_PER_WORKER))))
+        workers = implied_workers(options) or default_workers(
+            options, files, sources, memory, max(1, min(fewest, most)), most
+        )
         if workers > most:
             fitting = f"Use up to {most} workers, or raise" if most > 0 else "Raise"
             raise InputError(
@@ -89,6 +90,9 @@ class LambdaTarget(Target):
                 f"To make it fit, {' or '.join(remedies) or 'raise the concurrency quota and use more workers'}."
             )
         return workers
+
+    def concurrency(self) -> int:
+        return self._function.concurrency()
 
     def bring(self, source: Source, store: DurableStore, folder: str, observer: Observer) -> Source:
         if not (away := [file for file in source.all_files() if not self._can_read(file)]):

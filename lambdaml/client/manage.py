@@ -5,10 +5,10 @@ from typing import Any
 from lambdaml.errors import InputError
 from lambdaml.jobs import output, verdict
 from lambdaml.jobs.documents import Marker
-from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model, spec_key
+from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model, spec_key, sweep_key
 from lambdaml.jobs.result import Result, result_of
+from lambdaml.jobs.sweeps import SweepRecord
 from lambdaml.stores import DurableStore
-from lambdaml.sync.names import check_job_name
 
 
 def list_jobs(store: DurableStore) -> tuple[list[Result], list[str]]:
@@ -50,9 +50,20 @@ def _history_once_ended(record: Record) -> list[Marker]:
     return list(filter(None, map(record.marker, range(1, marker.generation + 1))))
 
 
+def _clean_sweep(sweep: SweepRecord, *, everything: bool) -> tuple[int, list[str]]:
+    store, trials = sweep.store, list(filter(None, map(sweep.trial, range(len(sweep.spec.trials)))))
+    for record in trials:
+        _history_once_ended(record)  # before anything is removed
+    cleaned = [clean(store, record.name, everything=everything) for record in trials]
+    keys = [entry.key for entry in store.entries(sweep.folder)]
+    store.delete([*keys, sweep_key(sweep.spec.name)])
+    return len(keys) + 1 + sum(count for count, _ in cleaned), [model for _, kept in cleaned for model in kept]
+
+
 def clean(store: DurableStore, name: str, *, everything: bool) -> tuple[int, list[str]]:
     """Remove a job, and free its name. Returns the number of files removed, and the models that were kept."""
-    check_job_name(name)
+    if sweep := SweepRecord.find(store, name):
+        return _clean_sweep(sweep, everything=everything)
     record, latest_model = Record.find(store, name), None
     if record:
         markers = _history_once_ended(record)

@@ -18,13 +18,14 @@ from lambdaml.jobs.submit import check_unchanged
 # What may change: none of these alters the objective or the meaning of a checkpoint.
 RESUME_OPTIONS = (
     *("workers", "channel", "pattern", "out", "detach", "epochs", "tol", "max_rounds", "target_loss", "patience"),
-    *("max_time", "lifetime", "checkpoint_every", "worker_timeout", "start_timeout"),
+    *("max_time", "max_cost", "lifetime", "checkpoint_every", "worker_timeout", "start_timeout"),
 )
 
 
-def resume(record: Record, changes: Mapping[str, Any], observer: Observer) -> Ending:
+def resume(record: Record, changes: Mapping[str, Any], observer: Observer, password: str | None = None) -> Ending:
     marker, spec = record.latest(), record.spec
-    options, password = parse_options(changes, marker.options)
+    options, given_password = parse_options(changes, marker.options)
+    password = given_password or password
     lasting = replace(options, out=None, detach=False)
     if marker.state == "running" and result_of(record, marker).state != "lost":
         if lasting != marker.options:

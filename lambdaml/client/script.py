@@ -17,7 +17,7 @@ from lambdaml.stores import Address, open_durable
 
 RUN_OPTIONS = (
     *("workers", "on", "stack", "store", "channel", "name", "detach", "pattern", "compress"),
-    *("max_time", "lifetime", "worker_timeout", "start_timeout"),
+    *("max_time", "max_cost", "lifetime", "worker_timeout", "start_timeout"),
 )
 
 

@@ -1,7 +1,5 @@
 """Where a job is to run."""
 
-import math
-
 from lambdaml.client.watch import Observer
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
@@ -9,9 +7,16 @@ from lambdaml.extras import check_installed
 from lambdaml.jobs.documents import Site
 from lambdaml.jobs.options import Options
 from lambdaml.jobs.processes import count_cores
+from lambdaml.models import family_of
 from lambdaml.stores import DurableStore
 
-_BYTES_PER_LOCAL_WORKER = 8 << 20  # less is parsed in the time that a process takes to start
+_TINY_BYTES = 1 << 20  # parsed in less time than it would take to think about it
+
+
+def implied_workers(options: Options) -> int | None:
+    """A matrix, or a list of local steps, has an entry for each."""
+    lists = [each for each in (options.topology, options.local_steps) if isinstance(each, tuple)]
+    return options.workers or (len(lists[0]) if lists else None)
 
 
 class Target:
@@ -29,7 +34,15 @@ class Target:
 
     def count_workers(self, options: Options, files: Files, sources: list[Source]) -> int:
         """The number of workers, which is refused if it cannot work here."""
-        return options.workers or min(count_cores(), math.ceil(sources[0].size / _BYTES_PER_LOCAL_WORKER))
+        if implied_workers(options) or (sources[0].size < _TINY_BYTES and family_of(options.model) != "network"):
+            return implied_workers(options) or 1
+        from lambdaml.client.planning.default import default_workers  # imports NumPy
+
+        return default_workers(options, files, sources, None, 1, count_cores())
+
+    def concurrency(self) -> int:
+        """How many workers can run at once."""
+        return count_cores()
 
     def bring(self, source: Source, store: DurableStore, folder: str, observer: Observer) -> Source:
         """The source, in a place where the workers can read it."""

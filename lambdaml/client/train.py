@@ -13,11 +13,11 @@ from lambdaml.data.describe import describe, outline
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
 from lambdaml.errors import InputError, JobError
-from lambdaml.jobs.checking import parse_options
+from lambdaml.jobs.checking import parse_options, parse_part
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.launcher import Starter
 from lambdaml.jobs.options import Options
-from lambdaml.jobs.prices import load_prices
+from lambdaml.jobs.prices import load_overrides
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.jobs.sites import launcher_for
@@ -52,12 +52,18 @@ def train(data: Any, **options: Any) -> Result:
 
 
 def run(given: Mapping[str, Any], observer: Observer) -> Ending:
+    options, password, arrays = read_given(given)
+    return run_on(find_target(options.on, options.stack), options, password, observer, arrays)
+
+
+def read_given(given: Mapping[str, Any], *, is_whole: bool = True) -> "tuple[Options, str | None, dict[str, Arrays]]":
+    """The options, the channel's password, and the data that came as arrays. A sweep's are not whole."""
     arrays = _wrap_arrays(given)
-    options, password = parse_options({**given, **dict.fromkeys(arrays, "arrays")})
+    options, password = (parse_options if is_whole else parse_part)({**given, **dict.fromkeys(arrays, "arrays")})
     if not options.data:
         raise InputError("There is no data to train on. Give a path, or a pair (X, y).")
     options = replace(options, **{key: pair.identity() for key, pair in arrays.items()})  # type: ignore[arg-type]
-    return run_on(find_target(options.on, options.stack), options, password, observer, arrays)
+    return options, password, arrays
 
 
 def find_target(on: str, stack: str | None) -> Target:
@@ -78,7 +84,7 @@ def run_on(
     with open_durable(options.store) as store:
         name = options.name or generate_name()
         record, is_new = submit(
-            store, name, options, target.site, partial(_prepare, target, options, store, arrays, observer)
+            store, name, options, target.site, partial(prepare_inputs, target, options, store, arrays, observer)
         )
         if not is_new:
             check_unchanged(record)
@@ -88,7 +94,7 @@ def run_on(
 
 def check_before_start(target: Target, options: Options, password: str | None, observer: Observer) -> None:
     """Find now what would otherwise fail after the workers have been paid for."""
-    load_prices()
+    load_overrides()
     target.check(options, password, observer)
     if family_of(options.model) == "network":
         target.check_torch(f"--model {options.model}")
@@ -137,11 +143,11 @@ def attend(
         marker, interrupted = watch.stop(record, launcher, observer.say), True
     result = result_of(record, marker)
     if options.out and marker.state != "failed" and result.model:
-        _copy_model(record, marker, options.out)
+        copy_model(record, marker, options.out)
     return Ending(result, bad_input=marker.bad_input, interrupted=interrupted)
 
 
-def _copy_model(record: Record, marker: Marker, out: str) -> None:
+def copy_model(record: Record, marker: Marker, out: str) -> None:
     key = f"{record.folder}{marker.report.model}"
     if (data := record.store.get(key)) is None:
         raise JobError(f"The model {record.store.url_of(key)} has been removed. Train it again under another name.")
@@ -160,7 +166,7 @@ def _wrap_arrays(given: Mapping[str, Any]) -> "dict[str, Arrays]":
     return {key: Arrays(pair, labelled=given.get("model") != "kmeans") for key, pair in pairs.items()}
 
 
-def _prepare(
+def prepare_inputs(
     target: Target,
     options: Options,
     store: DurableStore,
@@ -169,6 +175,8 @@ def _prepare(
     folder: str,
 ) -> Inputs:
     reading, folders = reading_of(options), (f"{folder}input/train/", f"{folder}input/test/")
+    if "data" in arrays and "test" in arrays:
+        arrays["test"].follow(arrays["data"])
     with Files(stage=store.url_of(f"{folder}input/unpacked")) as files:
         if "data" in arrays:
             source = arrays["data"].save(store, folders[0], files, reading)

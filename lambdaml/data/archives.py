@@ -1,6 +1,7 @@
 """``.npz`` and ``.pt`` files. Their arrays are taken out as ``.npy``, which workers can read in ranges."""
 
 import io
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -72,7 +73,8 @@ def _open_member(archive: zipfile.ZipFile, member: str, name: str) -> IO[bytes]:
 def _load_tensors(stream: IO[bytes], name: str) -> dict[str, Any]:
     torch = require("torch", f"Reading {name}")
     try:
-        loaded = torch.load(stream, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(action="ignore"):
+            loaded = torch.load(stream, map_location="cpu", weights_only=True)
     except (LambdaMLError, MemoryError):
         raise
     except Exception:  # its reader raises many kinds

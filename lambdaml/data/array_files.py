@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from lambdaml.data import packing
 from lambdaml.data.archives import unpack_arrays
-from lambdaml.data.columns import Sample
-from lambdaml.data.describe import Reading
+from lambdaml.data.columns import Reading
 from lambdaml.data.files import Files
 from lambdaml.data.npy import read_header
+from lambdaml.data.sample import Sample
 from lambdaml.data.source import ArrayPart, Columns, DataFile, LabelKind, Npy, Schema, Source
 from lambdaml.errors import InputError
 
@@ -81,6 +81,8 @@ def _fit(source: Source, reading: Reading, sparse_width: int | None) -> Source:
     is_table = len(shape) == 1 and not (schema and schema.shape)
     if not labelled and reading.labels != "none" and not (is_table and (reading.label is not None or schema)):
         raise InputError(f"{source.name} has no labels. Name their file with --label-file, or a column with --label.")
+    if reading.categorical:
+        raise InputError(f"--categorical needs a table, which {source.name} is not. Save it as CSV.")
     if is_table:
         by_column = dataclasses.replace(reading, label=None) if labelled else reading
         layout, notes = _lay_out(Sample(source.name, shape[0], None, []), by_column, labelled=labelled)

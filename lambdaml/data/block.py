@@ -59,6 +59,8 @@ class Block:
     high: int = -1  # below ``low`` when there is no feature at all
     indices: NDArray[np.int32] | None = None
     counts: NDArray[np.int32] | None = None
+    words: dict[int, list[str]] = field(default_factory=dict)  # of a table's text columns, which hold places in these
+    unlabelled: int = 0  # rows that were dropped
 
     @classmethod
     def dense(cls, matrix: NDArray[Any], labels: Labels | None, low: int = 0) -> Self:

@@ -1,9 +1,15 @@
 """The meaning of one cell of text. The vectorised parsers must agree with this."""
 
 import re
+import unicodedata
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL"})
+MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "<NA>", "\\N"})
+GAPS = MISSING | {"None", "NAN", "-nan"}  # among numbers; elsewhere these may be real words
+_DRESSED_NUMBER = re.compile(
+    r"[-+\u2212(]?[$€£¥]?\s?[-+\u2212]?[.,]?\d[\d.,'\u2019\s]*([eE][+-]?\d+)?[%$€£¥)-]?|[+-]?(?i:inf|infinity)"
+)
+_DOTTED = re.compile(r"\d+\.\d{1,2}\.\d+(\.\d+)?")  # a date, a version or an address
 FLOAT32_MAX = 3.4028234663852886e38
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -17,9 +23,22 @@ def to_number(cell: str) -> float | None:
     return value if abs(value) <= FLOAT32_MAX else None
 
 
+def is_plain_number(cell: str) -> bool:
+    """With a decimal point or a decimal comma."""
+    return to_number(cell.replace(",", ".")) is not None
+
+
+def looks_like_a_number(cell: str) -> bool:
+    """Also one that cannot be read: with a currency, thousands or a percent sign, too large, or infinite."""
+    return len(cell) <= 1000 and _DRESSED_NUMBER.fullmatch(cell) is not None and not _DOTTED.fullmatch(cell)
+
+
 def to_text(raw: bytes) -> str:
-    try:
+    """An accent is the same whether or not it was typed as a character of its own."""
+    if raw.isascii():
         return raw.decode()
+    try:
+        return unicodedata.normalize("NFC", raw.decode())
     except UnicodeDecodeError:
         return raw.decode("cp1252", errors="replace")
 

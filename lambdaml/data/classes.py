@@ -23,22 +23,31 @@ def _value(spelling: str) -> int | float | None:
     return int(spelling) if number is not None and spelling.lstrip("+-").isdecimal() else number
 
 
-def list_classes(source: Source, spellings: Sequence[str]) -> tuple[list[str], ClassType]:
+def list_classes(source: Source, spellings: Sequence[str], rows: int) -> tuple[list[str], ClassType]:
     """The classes in ascending order. Equal numbers are one class, spelt as they first were."""
     values = [_value(spelling) for spelling in spellings]
     stored = source.arrays[0].labels if source.arrays else None
     kind = np.dtype(stored.dtype).kind if stored else "f"
-    class_type: ClassType = "bool" if kind == "b" else "text" if kind in "US" or None in values else "number"
+    class_type: ClassType = (
+        "bool"
+        if kind == "b" or (kind == "f" and {*spellings} == {"True", "False"})
+        else "text"
+        if kind in "US" or None in values
+        else "number"
+    )
     first: dict[Any, str] = {}
     for spelling, value in zip(spellings, values, strict=True):
         first.setdefault(value if class_type == "number" else spelling, spelling)
     classes = sorted(first.values(), key=str if None in values else lambda spelling: _value(spelling) or 0)
     fractional = any(value is not None and value != int(value) for value in values)
-    if len(classes) > (_MOST_FRACTIONAL_CLASSES if fractional else MAX_CLASSES):
+    most = _MOST_FRACTIONAL_CLASSES if fractional else MAX_CLASSES
+    if class_type == "number":  # where few values recur, they are measurements
+        most = min(most, max(3 if fractional else _MOST_FRACTIONAL_CLASSES, rows // 2))
+    if len(classes) > most:
         raise InputError(
             f"The labels of {source.name} have too many values to be classes: {shown(classes[0])}, "
-            f"{shown(classes[1])} and at least {len(classes) - 2:,} more. For a continuous label use --model linear; "
-            "for another column, --label."
+            f"{shown(classes[1])} and at least {len(classes) - 2:,} more. For a continuous label use --model linear "
+            "(for a network, --task regression); for another column, --label."
         )
     if source.most_classes and len(classes) > source.most_classes:
         raise InputError(

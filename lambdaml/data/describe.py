@@ -1,35 +1,15 @@
 """From a DATA argument to a Source, reading only listings and samples."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from lambdaml.data import columns, packing, sniff
-from lambdaml.data.columns import Sample
+from lambdaml.data import packing
+from lambdaml.data.columns import Reading
 from lambdaml.data.files import Files
-from lambdaml.data.source import Columns, DataFile, LabelKind, Schema, Source
+from lambdaml.data.source import DataFile, Schema, Source
+from lambdaml.data.text_files import describe_text
 from lambdaml.errors import InputError
 
 FORMATS = ("libsvm", "csv", "tsv", "npy")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """How to read a data set. With a ``schema`` it is matched to a model; without, it defines one."""
-
-    labels: LabelKind
-    format: str | None = None
-    label: str | None = None
-    label_file: str | None = None
-    drop: Sequence[str] = ()
-    schema: Schema | None = None
-
-    def lay_out(self, sample: Sample, labels: LabelKind) -> tuple[Columns, list[str]]:
-        if self.schema is None:
-            return columns.for_training(sample, labels, self.label, self.drop)
-        return columns.for_schema(sample, self.schema, labels, self.label)
 
 
 def find_files(files: Files, location: str, workers: int | None) -> list[DataFile]:
@@ -51,7 +31,10 @@ def describe(files: Files, location: str, reading: Reading, workers: int | None 
     found = find_files(files, location, workers)
     source = Source(name=location, format="libsvm", files=found, pinned="{rank}" in location)
     labels = find_files(files, reading.label_file, workers) if reading.label_file else None
-    return describe_found(files, source, reading, labels)
+    source = describe_found(files, source, reading, labels)
+    if reading.schema and reading.schema.categories and source.format != "csv":
+        raise InputError(f"The model has text columns, so it needs a table, which {location} is not. Save it as CSV.")
+    return source
 
 
 def describe_found(files: Files, source: Source, reading: Reading, labels: list[DataFile] | None) -> Source:
@@ -64,34 +47,9 @@ def describe_found(files: Files, source: Source, reading: Reading, labels: list[
         from lambdaml.data.array_files import describe_arrays  # imports NumPy, which text does not need yet
 
         return describe_arrays(files, source, reading, labels)
-    head = sniff.read_head(files, filled[0])
     if labels:
         raise InputError(f"--label-file goes with .npy features, but {source.name} is text. Use --label.")
-    if not (lines := sniff.whole_lines(head, first=True, last=len(head) == filled[0].size)):
-        raise InputError(f"{filled[0].url} has no rows near its start. Name a file with rows in it.")
-    source = replace(source, newline=sniff.newline_of(head))
-    if reading.format == "libsvm" or (reading.format is None and sniff.looks_like_libsvm(lines)):
-        if reading.schema is None and (reading.label is not None or reading.drop):
-            raise InputError(f"--label and --drop choose columns of a table, but {source.name} is LIBSVM.")
-        return source
-    delimiter = "\t" if reading.format == "tsv" else sniff.find_delimiter(filled[0].url, lines)
-    lines += sniff.later_lines(files, filled)
-    if trailing := sniff.has_trailing_delimiter(lines, delimiter):
-        lines = [line.removesuffix(delimiter) for line in lines]
-    sample, decimal_comma = sniff.sample_table(filled[0].url, lines, delimiter)
-    if not sample.rows and len(filled) == 1:
-        raise InputError(f"{source.name} has a header and no rows. Name a file with rows in it.")
-    layout, notes = reading.lay_out(sample, reading.labels)
-    return replace(
-        source,
-        format="csv",
-        delimiter=delimiter,
-        decimal_comma=decimal_comma,
-        trailing_delimiter=trailing,
-        columns=layout,
-        width=len(layout.features),
-        notes=notes + [f"Commas in the numbers of {source.name} are read as decimal points."] * decimal_comma,
-    )
+    return describe_text(files, source, reading)
 
 
 def outline(source: Source) -> Schema | None:
@@ -107,4 +65,6 @@ def outline(source: Source) -> Schema | None:
         feature_names=[names[column] for column in layout.features] if names else None,
         label_name=names[layout.label] if names and layout.label is not None else None,
         columns=layout,
+        # Each stands for its column's words, which are not known yet.
+        categories={place: [""] for place, column in enumerate(layout.features) if column in layout.text},
     )

@@ -109,7 +109,7 @@ class Files:
         store, key = self._locate(file.url)
         return store.read_range(key, start, min(stop, file.size), file.version)
 
-    def open(self, file: DataFile) -> IO[bytes]:
+    def open(self, file: DataFile) -> "io.BufferedReader[Any]":
         return io.BufferedReader(_Ranges(self, file), _BUFFER_BYTES)
 
     def write_staged(self, origin: DataFile, content: IO[bytes]) -> DataFile:

@@ -20,8 +20,8 @@ def parse_libsvm(lines: bytes | memoryview, labels: LabelKind) -> tuple[Block, i
     """The rows of whole lines, and the number of lines."""
     if block := _parse_tidy(Text(lines), labels):
         return block, block.rows
-    raw = bytes(lines)
-    plain = _NOISE.sub(b"", raw.replace(BYTE_ORDER_MARK, b""))
+    raw = bytes(lines).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    plain = _NOISE.sub(b"", raw.replace(BYTE_ORDER_MARK, b"").replace(b"\x1a\n", b"\n"))
     tidy = _INDENT.sub(b"", plain)
     if labels == "none":
         tidy = _UNLABELLED.sub(b"0 ", tidy)
@@ -38,7 +38,9 @@ def _parse_tidy(text: Text, kind: LabelKind) -> Block | None:
     gaps = np.flatnonzero(is_gap)
     kinds = text.bytes.take(gaps)
     colons, breaks = np.flatnonzero(kinds == _COLON), np.flatnonzero(kinds == _NEWLINE)
-    is_blank = (kinds == ord(" ")) | (kinds == ord("\t")) | (kinds == ord("\r"))
+    is_blank = (kinds == ord(" ")) | (kinds == ord("\t"))
+    if (returns := np.flatnonzero(kinds == ord("\r"))).size:
+        is_blank[returns] = text.bytes.take(gaps.take(returns) + 1) == _NEWLINE  # a lone one ends a line
     tokens = np.count_nonzero(is_gap[:-1] > is_gap[1:])
     rows = breaks.size - 1
     before = colons - 1

@@ -1,5 +1,8 @@
 """Loading one worker's shard, and agreeing with the others on what it means."""
 
+import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -8,18 +11,22 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from lambdaml.data import vocabulary
 from lambdaml.data.classes import LabelCoder, list_classes
 from lambdaml.data.dataset import Dataset, DatasetBuilder
 from lambdaml.data.describe import outline
+from lambdaml.data.encoding import Encoder, fill_gaps
 from lambdaml.data.files import Files
+from lambdaml.data.records import align
 from lambdaml.data.source import LabelKind, Schema, Source
-from lambdaml.data.stripes import deal
-from lambdaml.data.survey import Holding, Survey, merge, read_own
+from lambdaml.data.stripes import Piece, deal
+from lambdaml.data.survey import Holding, Survey, is_cut_in_a_cell, merge, read_own
 from lambdaml.errors import InputError
 from lambdaml.sync.group import Group, gather_bytes
 
 # Below this many cells in all, dense is faster than CSR at any density, and spares importing SciPy.
 _ALWAYS_DENSE_CELLS = 1 << 23
+_SAMPLE_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Shard:
     schema: Schema
     parts: dict[str, Dataset]  # "train", and perhaps "validation" and "test"
     notes: list[str]
+    warnings: list[str]
 
 
 def load_shard(
@@ -38,26 +46,83 @@ def load_shard(
     validation: float = 0.0,
     seed: int = 0,
 ) -> Shard:
-    """Read this rank's stripes. It takes one collective, after which every rank raises the same error, if any."""
+    """Read this rank's stripes. Clean data takes one collective. Every rank raises the same error, if any."""
     sources = [train, test] if test else [train]
-    pieces = [deal(source, group.workers) for source in sources]
-    holdings = [
-        read_own(files, source, [piece for piece in dealt if piece.rank == group.rank], labels)
-        for source, dealt in zip(sources, pieces, strict=True)
-    ]
-    messages = gather_bytes(group, msgspec.json.encode([holding.survey for holding in holdings]))
-    by_source = zip(*(msgspec.json.decode(message, type=list[Survey]) for message in messages), strict=True)
-    wholes = [merge(*found) for found in zip(sources, pieces, by_source, strict=True)]
+    holdings, wholes = zip(*_read_together(files, group, sources, labels), strict=True)
     for source, whole in zip(sources, wholes, strict=True):
         if not _count_rows(whole):
-            raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
+            raise InputError(f"{source.name} has no rows{' with a label' * bool(whole.unlabelled)}. Check the file.")
     schema = _agree(train, wholes[0], labels)
     parts = _assemble(holdings[0], wholes[0], train, schema, validation, seed)
-    notes = []
+    notes = [note for pair in zip(sources, wholes, strict=True) for note in _notes_on_rows(*pair)]
     if test:
-        notes = check_indices(test, wholes[1].low, wholes[1].high, schema)
+        notes += check_indices(test, wholes[1].low, wholes[1].high, schema)
+        notes += vocabulary.note_unseen(test.name, wholes[1].words, schema)
         parts["test"] = _assemble(holdings[1], wholes[1], test, schema, 0.0, seed)["train"]
-    return Shard(schema, parts, notes)
+    if any(whole.gaps for whole in wholes):
+        schema = fill_gaps(schema, parts, group)
+    warnings = vocabulary.warnings(schema, _count_rows(wholes[0]))
+    return Shard(schema, parts, [*vocabulary.notes(schema), *notes], warnings)
+
+
+def load_sample(files: Files, source: Source, labels: LabelKind, size: int) -> tuple[Shard, float]:
+    """About that many bytes from all over the source, and their share of it. Faults in it are left to the job."""
+    pieces, share = deal(source, 2), min(1.0, size / source.size)
+    if share < 1:
+        spread = pieces[:: max(1, len(pieces) // _SAMPLE_PIECES)]
+        kept = min(1.0, share * len(pieces) / len(spread))
+        cut = [piece._replace(stop=piece.start + math.ceil((piece.stop - piece.start) * kept)) for piece in spread]
+    else:
+        cut = pieces
+    holdings = [(piece, read_own(files, source, [piece], labels)) for piece in cut]
+    if not (good := [(piece, own) for piece, own in holdings if not own.survey.fault and own.blocks]):
+        merge(source, pieces, [read_own(files, source, pieces[:1], labels).survey])
+        raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
+    whole = merge(source, pieces, [own.survey for _, own in good])
+    schema = _agree(source, whole, labels)
+    holding = Holding(whole, deque(block for _, own in good for block in own.blocks))
+    data = _assemble(holding, whole, source, schema, 0.0, 0)["train"]
+    if whole.gaps:
+        np.nan_to_num(data.features.data if data.is_sparse else data.features, copy=False)
+    length = sum(piece.stop - piece.start for piece, _ in good) / sum(piece.stop - piece.start for piece in pieces)
+    return Shard(schema, {"train": data}, [], []), length
+
+
+def _read_together(
+    files: Files, group: Group, sources: list[Source], labels: LabelKind
+) -> Iterator[tuple[Holding, Survey]]:
+    def read(sources: list[Source], pieces: list[list[Piece]]) -> list[tuple[Holding, list[Survey]]]:
+        own = ([piece for piece in dealt if piece.rank == group.rank] for dealt in pieces)
+        holdings = [read_own(files, *pair, labels) for pair in zip(sources, own, strict=True)]
+        messages = gather_bytes(group, msgspec.json.encode([holding.survey for holding in holdings]))
+        by_rank = [msgspec.json.decode(message, type=list[Survey]) for message in messages]
+        return [(holding, [surveys[at] for surveys in by_rank]) for at, holding in enumerate(holdings)]
+
+    dealt = [deal(source, group.workers) for source in sources]
+    for source, pieces, (holding, surveys) in zip(sources, dealt, read(sources, dealt), strict=True):
+        if is_cut_in_a_cell(surveys):
+            holding.blocks.clear()
+            pieces = _align_on_rank_0(files, group, source, pieces)
+            ((holding, surveys),) = read([source], [pieces])
+        yield holding, merge(source, pieces, surveys)
+
+
+def _align_on_rank_0(files: Files, group: Group, source: Source, pieces: list[Piece]) -> list[Piece]:
+    answer: list[Piece] | str = ""
+    try:
+        answer = align(files, source, pieces) if group.rank == 0 else ""
+    except InputError as error:
+        answer = str(error)
+    answer = msgspec.json.decode(gather_bytes(group, msgspec.json.encode(answer))[0], type=list[Piece] | str)
+    if isinstance(answer, str):
+        raise InputError(answer)
+    return answer
+
+
+def _notes_on_rows(source: Source, whole: Survey) -> list[str]:
+    dropped = f"{whole.unlabelled:,} rows of {source.name} have no label, and are dropped."
+    filled = f"{whole.gaps:,} missing numbers of {source.name} get the training mean."
+    return [note for note, count in ((dropped, whole.unlabelled), (filled, whole.gaps)) if count]
 
 
 def base_of(source: Source, schema: Schema) -> int:
@@ -67,6 +132,8 @@ def base_of(source: Source, schema: Schema) -> int:
 
 def check_indices(source: Source, low: int | None, high: int, schema: Schema) -> list[str]:
     """Notes on held-out or new rows that do not have the model's width."""
+    if source.format == "csv":
+        return []  # its columns were matched before it was read
     base = base_of(source, schema)
     if low is not None and low < base:
         raise InputError(
@@ -87,12 +154,12 @@ def _agree(source: Source, whole: Survey, labels: LabelKind) -> Schema:
     found = whole.high + 1 - base_of(source, schema)
     if source.width is not None and found > source.width:
         raise InputError(f"{source.name} has {found} features, but 'num_features' is {source.width}. Raise it.")
-    schema = replace(schema, features=max(found, source.width or 0))
+    schema = vocabulary.adopt(replace(schema, features=max(found, source.width or 0)), source, whole.words)
     if schema.features <= 0:
         raise InputError(f"{source.name} has labels but no features. Check --format.")
     if labels != "classes":
         return schema
-    classes, class_type = list_classes(source, list(whole.spellings))
+    classes, class_type = list_classes(source, list(whole.spellings), _count_rows(whole))
     return replace(schema, classes=classes, class_type=class_type)
 
 
@@ -121,7 +188,7 @@ def _assemble(
     ]
     held = sum(int(mask.sum()) for mask in masks if mask is not None)
     sizes = {"train": _count_rows(holding.survey) - held} | ({"validation": held} if validation else {})
-    coder = LabelCoder(schema)
+    coder, encode = LabelCoder(schema), Encoder(schema)
     nonzeros = None if is_dense else holding.survey.nonzeros
     value_type = np.uint8 if source.is_bytes else np.float32
     builders = {
@@ -129,7 +196,7 @@ def _assemble(
         for name, rows in sizes.items()
     }
     for mask in masks:
-        block = holding.blocks.popleft()[2]
+        block = encode(holding.blocks.popleft()[2])
         targets = coder(block)
         builders["train"].add(block, targets, None if mask is None else ~mask)
         if mask is not None:

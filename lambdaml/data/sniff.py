@@ -1,141 +1,95 @@
 """Telling a text file's format and dialect from a sample of its lines."""
 
-import csv
 import re
 from collections import Counter
+from itertools import islice
 
-from lambdaml.data.cells import BYTE_ORDER_MARK, MISSING, to_number, to_text
-from lambdaml.data.columns import LABEL_NAMES, Sample
+from lambdaml.data.cells import BYTE_ORDER_MARK, is_plain_number, to_text
 from lambdaml.data.files import Files
+from lambdaml.data.records import BadQuote, read_records
 from lambdaml.data.source import MAX_LINE_BYTES, DataFile
 from lambdaml.errors import InputError
 
-_SAMPLE_BYTES = 32 << 10
-_UNREADABLE = {
-    b"\x1f\x8b": "is compressed with gzip. Decompress it first",
-    b"BZh": "is compressed with bzip2. Decompress it first",
-    b"\xfd7zXZ": "is compressed with xz. Decompress it first",
-    b"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"PAR1": "is a Parquet file. Save it as CSV",
-    b"\xff\xfe": "is UTF-16 text. Save it as UTF-8",
-    b"\xfe\xff": "is UTF-16 text. Save it as UTF-8",
-}
+Row = tuple[int, list[str]]  # its first line, and its cells
+
+SAMPLE_BYTES = 32 << 10
+_ENOUGH_BYTES = 2 << 20
 _PAIR = re.compile(r"(qid|[+-]?\d+):[^:,;]*")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-_DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+([eE][+-]?\d+)?")
 
 
-def read_head(files: Files, file: DataFile) -> bytes:
-    """The start of a file: at least three whole lines, if it is text and has them."""
-    size = _SAMPLE_BYTES
+def read_head(files: Files, file: DataFile, size: int = SAMPLE_BYTES, rows: int = 30) -> bytes:
+    """Whole lines from the start of a file: that many with something on them, or at least three if they are long."""
     while True:
         head = files.read(file, 0, size)
-        for magic, problem in _UNREADABLE.items():
-            if head.startswith(magic):
-                raise InputError(f"{file.url} {problem}.")
         if b"\0" in head[:4096]:
-            raise InputError(f"{file.url} is not UTF-8 text or a .npy file. Save it as LIBSVM, CSV or .npy.")
-        if size >= min(file.size, MAX_LINE_BYTES) or max(head.count(b"\n"), head.count(b"\r")) > 3:
+            raise InputError(
+                f"{file.name} holds NUL bytes: it is not text, or is UTF-16 without a byte-order mark. "
+                "Save it as UTF-8, .npy or Parquet."
+            )
+        if size >= file.size:
             return head
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r", 0, -1)) + 1]
+        filled = sum(line.strip()[:1] not in b"#" for line in head.splitlines())
+        if filled >= (rows if size < _ENOUGH_BYTES else 3) or (filled and size > MAX_LINE_BYTES):
+            return head
+        if size > MAX_LINE_BYTES:
+            raise InputError(f"{file.name} has no row in its first {MAX_LINE_BYTES >> 20} MiB. Check its line ends.")
         size *= 4
 
 
 def newline_of(head: bytes) -> str:
-    return "\r" if b"\r" in head and b"\n" not in head else "\n"
+    return "\r" if head.count(b"\r") - head.count(b"\r\n") > head.count(b"\n") else "\n"
 
 
-def whole_lines(data: bytes, *, first: bool, last: bool) -> list[str]:
-    """The lines with anything on them, less those that the sample's ends have cut."""
-    lines = data.replace(BYTE_ORDER_MARK, b"").splitlines()[0 if first else 1 : None if last else -1]
-    return [to_text(line) for line in lines if line.strip()]
-
-
-def later_lines(files: Files, found: list[DataFile]) -> list[str]:
+def later_lines(files: Files, found: list[DataFile], head_bytes: int) -> list[bytes]:
     """Lines from further in. The start of a file that is sorted by class shows only one class."""
     middle, last = found[len(found) // 2], found[-1]
-    spots = {(middle, middle.size // 2), (last, max(0, last.size - _SAMPLE_BYTES))}
-    return [
-        line
-        for file, start in sorted(spots, key=lambda spot: (spot[0].url, spot[1]))
-        if file != found[0] or file.size > _SAMPLE_BYTES
-        for line in whole_lines(files.read(file, start, start + _SAMPLE_BYTES), first=False, last=False)
-    ]
+    lines = []
+    for file, start in dict.fromkeys([(middle, middle.size // 2), (last, max(0, last.size - SAMPLE_BYTES))]):
+        start = max(start, head_bytes - 1) if file == found[0] else start
+        data = files.read(file, start, start + SAMPLE_BYTES) if start < file.size else b""
+        lines += data.splitlines()[1 : None if start + len(data) == file.size else -1]
+    return lines
 
 
-def looks_like_libsvm(lines: list[str]) -> bool:
-    rows = [tokens for line in lines[:200] if (tokens := line.partition("#")[0].split()[:20])]
-    rows = [tokens for tokens in rows if len(tokens) > 1 or _PAIR.fullmatch(tokens[0])]
-    pairs = sum(2 * sum(bool(_PAIR.fullmatch(token)) for token in tokens) >= len(tokens) for tokens in rows)
-    return pairs > 0 and 2 * pairs >= len(rows)
+def looks_like_libsvm(lines: list[bytes]) -> bool:
+    """Most rows with anything beside a label end in pairs, and are mostly pairs."""
+    texts = (to_text(line[:2000].replace(BYTE_ORDER_MARK, b"")).partition("#")[0] for line in lines)
+    rows = (tokens for text in texts if (tokens := text.split()[:20]) and (tokens[1:] or _PAIR.fullmatch(tokens[0])))
+    marks = [[bool(_PAIR.fullmatch(token)) for token in tokens] for tokens in islice(rows, 200)]
+    fitting = sum(2 * sum(row) >= len(row) and any(row[len(row) // 2 :]) for row in marks)
+    return fitting > 0 and 2 * fitting >= len(marks)
 
 
-def split_line(line: str, delimiter: str) -> list[str]:
-    """One line's cells. Raises csv.Error for a quote that is left open."""
-    if delimiter == " ":
-        line = line.replace("\t", " ").strip()
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, strict=True), [])
-    return [cell.strip() for cell in cells]
-
-
-def _split_all(lines: list[str], delimiter: str) -> list[list[str]]:
-    rows = []
-    for line in lines:
+def sample_rows(lines: list[bytes], delimiter: str) -> list[Row]:
+    """The rows with anything in them. A line with a bad quote is passed over: its worker reports it."""
+    rows: list[Row] = []
+    start = 0
+    for _ in range(20):
         try:
-            rows.append(split_line(line, delimiter))
-        except csv.Error:
-            rows.append([line])  # the worker that reads this line reports it, with its number
-    return [row for row in rows if any(row)]
+            rows += ((start + line, cells) for line, cells in read_records(lines[start:], delimiter) if any(cells))
+            break
+        except BadQuote as bad:
+            if bad.is_open and len(rows) > 1:
+                break  # the sample ends inside a cell
+            start += bad.line + 1
+    return rows
 
 
-def find_delimiter(name: str, lines: list[str]) -> str:
-    # A comma comes after the others because it may be a decimal comma, and a space because it may be padding.
-    for delimiter in "\t;|, ":
-        counts = Counter(map(len, _split_all(lines[:50], delimiter)))
-        if 2 * (counts.total() - counts[1]) > counts.total():
-            return delimiter
-    if all(to_number(line) is not None for line in lines[1:50]):
-        return ","  # one column
-    raise InputError(f"Cannot tell the format of {name}. It should be LIBSVM, CSV, TSV or .npy; --format says which.")
+def usual_width(rows: list[Row]) -> int:
+    """Of equally common widths, the later: titles stand above."""
+    return Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0] if rows else 0
 
 
-def has_trailing_delimiter(lines: list[str], delimiter: str) -> bool:
-    return delimiter != " " and all(line.endswith(delimiter) for line in lines)
+def find_delimiter(lines: list[bytes]) -> str:
+    """The one that gives most rows alike, and most numbers. Ties go to the one that text is least likely to hold."""
 
+    def merit(delimiter: str) -> float:
+        rows = sample_rows(lines[:2000], delimiter)[:60]
+        width = usual_width(rows)
+        alike = [cells for _, cells in rows if len(cells) == width > 1]
+        points = sum(1 + sum(map(is_plain_number, cells[:50])) for cells in alike)
+        return points / len(rows) if 3 * len(alike) >= len(rows) > 0 else 0
 
-def sample_table(name: str, lines: list[str], delimiter: str) -> tuple[Sample, bool]:
-    """A sample of the table, and whether its numbers have decimal commas."""
-    first, *rest = _split_all(lines, delimiter) or [[""]]
-    usual = Counter(map(len, rest)).most_common(1)[0][0] if rest else len(first)
-    if len(first) != usual and len(rest) > 1:
-        raise InputError(
-            f"{name}, line 1: it has {len(first)} cells, but most lines have {usual}. Remove any title above "
-            "the header, and give every column a name."
-        )
-    rows = [first, *(row for row in rest if len(row) == len(first))]
-    with_comma = [cell for row in rows for cell in row if _DECIMAL_COMMA.fullmatch(cell)] if delimiter != "," else []
-    # Semicolons are used where the comma is the decimal point.
-    if with_comma and delimiter != ";" and all(map(_THOUSANDS.fullmatch, with_comma)):
-        raise InputError(
-            f"{name}: the comma in {with_comma[0]!r} may separate thousands or decimals. Save the numbers without "
-            "separators, and with decimal points."
-        )
-    if decimal_comma := bool(with_comma):
-        rows = [[c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in row] for row in rows]
-    if _is_header(rows[0], rows[1:]):
-        return Sample(name, len(first), first, [row for row in rows[1:] if row != rows[0]]), decimal_comma
-    return Sample(name, len(first), None, rows), decimal_comma
-
-
-def _is_header(first: list[str], rest: list[list[str]]) -> bool:
-    words = [at for at, cell in enumerate(first) if cell not in MISSING and to_number(cell) is None]
-    if len(words) == len(first) or any(first[at].casefold() in LABEL_NAMES[:3] for at in words):
-        return True
-    if any(first[at].casefold() == "y" and rest and to_number(rest[0][at]) is not None for at in words):
-        return True
-    # pandas numbers the columns of a frame that has no names.
-    counted = first[1:] if first[0] == "" else first
-    if len(counted) > 2 and counted == [str(at) for at in range(len(counted))]:
-        return True
-    # A stray word among numbers is a fault to report, not a header to skip.
-    over_numbers = [at for at in words if any(to_number(row[at]) is not None for row in rest[:50])]
-    return bool(over_numbers) and 2 * len(words) >= len(first)
+    merits = {delimiter: merit(delimiter) for delimiter in "\t;|, " if delimiter.encode() in b"".join(lines[:200])}
+    return max(merits, key=merits.__getitem__) if any(merits.values()) else ","

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 MAX_INDEX = 50_000_000
 MAX_CLASSES = 10_000
+MAX_CATEGORIES = 1_000_000  # in all text columns together
+MAX_CATEGORY_BYTES = 32 << 20  # they are kept in the model file's header
 MAX_LINE_BYTES = 64 << 20
 
 LabelKind: TypeAlias = Literal["classes", "numbers", "none"]
@@ -29,6 +31,16 @@ class Columns(Struct, frozen=True, kw_only=True):
     label: int | None
     features: list[int]
     header: list[str] | None = None
+    text: list[int] = []  # those of the features that hold categories
+    has_numeric_classes: bool = False  # so that a word among the labels is a fault
+
+
+class Layout(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where a text file's rows begin, below any title, and how its lines end."""
+
+    start: int = 0
+    lines: int = 0
+    newline: str = "\n"
 
 
 class Npy(Struct, frozen=True):
@@ -59,7 +71,7 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: str
     files: list[DataFile]
     pinned: bool = False  # file r belongs to rank r
-    newline: str = "\n"
+    layouts: dict[int, Layout] = {}  # of the files that are unusual
     delimiter: str = ","
     decimal_comma: bool = False
     trailing_delimiter: bool = False
@@ -70,6 +82,7 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     positive_tag: str | None = None
     passed_over: list[DataFile] = []  # found at ``name``, and not read
     notes: list[str] = []
+    warnings: list[str] = []
 
     @property
     def size(self) -> int:
@@ -78,6 +91,9 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_bytes(self) -> bool:
         return bool(self.arrays) and all(part.values.dtype == "|u1" and not part.indptr for part in self.arrays)
+
+    def layout_of(self, file: int) -> Layout:
+        return self.layouts.get(file) or Layout()
 
     def all_files(self) -> list[DataFile]:
         """Also those that hold an array's labels or indices."""
@@ -97,3 +113,10 @@ class Schema(Struct, frozen=True, kw_only=True):
     columns: Columns | None = None  # the training table's layout, for files without a header
     shape: tuple[int, ...] | None = None  # of one row, if it has several dimensions
     pixels: bool = False  # uint8 images, which a network sees divided by 255
+    categories: dict[int, list[str]] = {}  # by place among a table's input columns; each is one feature
+    means: list[float] | None = None  # of a table's input columns, for their gaps
+
+    @property
+    def inputs(self) -> int:
+        """The number of columns from which the features are made. ``feature_names`` names them."""
+        return self.features - sum(len(words) - 1 for words in self.categories.values())

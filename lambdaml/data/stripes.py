@@ -61,9 +61,18 @@ def read_lines(files: Files, file: DataFile, start: int, stop: int, newline: byt
         if origin + searched >= file.size:
             return data[begin:] + newline
         if origin + searched - stop > MAX_LINE_BYTES:
-            raise InputError(f"{file.url} has a line of over {MAX_LINE_BYTES >> 20} MiB. Check its line ends.")
+            raise InputError(
+                f"{file.name} has, at byte {stop:,}, a line of over {MAX_LINE_BYTES >> 20} MiB. Check its line ends."
+            )
         data += files.read(file, origin + searched, 2 * (origin + searched) - stop)
     return data[begin : end + 1]
+
+
+def read_piece(files: Files, source: Source, piece: Piece) -> bytes:
+    layout = source.layout_of(piece.file)
+    if (start := max(piece.start, layout.start)) >= piece.stop:
+        return b""
+    return read_lines(files, source.files[piece.file], start, piece.stop, layout.newline.encode())
 
 
 def read_ahead(pieces: Sequence[Piece], read: Callable[[Piece], T], depth: int) -> Iterator[Future[T]]:

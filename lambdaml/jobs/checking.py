@@ -20,6 +20,17 @@ _FAMILY_NAMES = {"linear": "linear models", "network": "networks", "kmeans": "--
 
 def parse_options(given: Mapping[str, object], base: Options | None = None) -> tuple[Options, str | None]:
     """Checked options with absolute paths, and the channel's password, which they no longer hold."""
+    options, password = parse_part(given, base)
+    _check_model(options)
+    _check_algorithm(options)
+    _check_together(options)
+    if options.workers:
+        check_for_workers(options, options.workers)
+    return options, password
+
+
+def parse_part(given: Mapping[str, object], base: Options | None = None) -> tuple[Options, str | None]:
+    """The same, for options that others will join. Each is checked only by itself."""
     for name in sorted(given.keys() - RULES.keys()):
         raise InputError(f"Unknown option {name!r}.{suggest(name, RULES)} `lambdaml train --help` lists them.")
     values = {
@@ -33,11 +44,6 @@ def parse_options(given: Mapping[str, object], base: Options | None = None) -> t
     options = replace(options, **{name: user_code.locate(given) for name, given in options.functions().items()})  # type: ignore[arg-type]
     if options.name is not None:
         check_job_name(options.name)
-    _check_model(options)
-    _check_algorithm(options)
-    _check_together(options)
-    if options.workers:
-        check_for_workers(options, options.workers)
     if "channel" not in addresses:
         return options, None
     check_scheme(addresses["channel"])
@@ -81,7 +87,7 @@ def _check_algorithm(options: Options) -> None:
     entry = ALGORITHMS.get(chosen(options))
     for name in _PER_ALGORITHM:
         if getattr(options, name) is not None and name not in (entry.options if entry else (*SGD_OPTIONS, "tol")):
-            users = " or ".join(other for other, entry in ALGORITHMS.items() if name in entry.options)
+            users = " or ".join([other for other, entry in ALGORITHMS.items() if name in entry.options][:3])
             raise InputError(
                 f"{name} ({flag(name)}) does not apply to {chosen(options)}. Leave it out, or use --algorithm {users}."
             )
@@ -106,6 +112,9 @@ def _check_together(options: Options) -> None:
 
 def unused(options: Options) -> list[str]:
     """Warnings about options that were accepted and will have no effect."""
+    places = (options.store or "", options.channel or "")
+    if options.max_cost and options.on == "local" and not any(p.startswith(("s3://", "dynamodb://")) for p in places):
+        return ["This job uses nothing that AWS bills, so --max-cost never stops it."]
     idle = [flag(name) for name in SGD_OPTIONS if getattr(options, name) is not None]
     if chosen(options) != "auto" or not idle:
         return []

@@ -39,6 +39,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     test: Source | None = None
     script: Script | None = None  # in place of the data
     code: str | None = None  # the digest of the user's files, if the job has any
+    prices: dict[str, float] = {}  # the submitter's overrides, which workers need for --max-cost
+    shards: str | None = None  # the folder of parsed data that a sweep's trials share
 
     @property
     def sources(self) -> list[Source]:
@@ -106,6 +108,7 @@ class Marker(Struct, frozen=True, kw_only=True):
     site: Site
     first_generation: int = 1  # since the job was started or last resumed
     deadline: float
+    spent_before: float = 0.0  # in dollars, up to the last resume
     gangs: int = 1  # generations that ran, this one included
     stalls: int = 0  # generations in a row that ended without a new checkpoint
     checkpoint: str | None = None

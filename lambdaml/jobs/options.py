@@ -53,7 +53,7 @@ class Options:
     workers: int | None = _option(
         None,
         Rule(Annotated[int, Meta(ge=1, le=MAX_WORKERS)], f"a whole number from 1 to {MAX_WORKERS:,}", "N"),
-        "the number of workers (default: from the data's size, and locally the cores)",
+        "the number of workers (default: the fewest that are nearly the fastest)",
     )
     on: str = _option("local", one_of("local", "lambda"), "where the workers run")
     stack: str | None = _option(None, TEXT, "with --on lambda, the name given to deploy (default: lambdaml)")
@@ -76,6 +76,7 @@ class Options:
     label_file: str | None = _option(None, PLACE, "the labels of .npy features")
     test_label_file: str | None = _option(None, PLACE, "the labels of .npy test features")
     drop: tuple[str, ...] = _option((), COLUMNS, "a column to leave out; may be repeated")
+    categorical: tuple[str, ...] = _option((), COLUMNS, "a column of numbers to treat as text; may be repeated")
 
     l2: float | None = _option(None, WEIGHT, "the L2 penalty (default: 1/rows; 0 with --l1, and for networks)")
     l1: float = _option(0.0, WEIGHT, "the L1 penalty")
@@ -142,6 +143,7 @@ class Options:
     target_loss: float | None = _option(None, WEIGHT, "end once the training objective is this low")
     patience: int | None = _option(None, COUNT, "end after this many epochs without a better validation loss")
     max_time: float = _option(6 * 3600.0, SECONDS, "stop with a checkpoint after this long")
+    max_cost: float | None = _option(None, POSITIVE, "stop with a checkpoint before it costs this many dollars")
     lifetime: float | None = _option(None, SECONDS, "a worker's life (default: the function's limit; locally 900)")
     checkpoint_every: float = _option(60.0, SECONDS, "the time between checkpoints")
     worker_timeout: float = _option(30.0, SECONDS, "the silence after which a worker counts as dead")

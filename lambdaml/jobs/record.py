@@ -1,8 +1,9 @@
 """A job's keys in the store, and reading and writing its documents.
 
 jobs/NAME/job.json                          the Spec
+jobs/NAME/sweep.json                        in its place, a sweep's; its trials are the jobs NAME-1, NAME-2, ...
 jobs/NAME/RUN/markers/G.json                a Marker for each generation
-jobs/NAME/RUN/generations/G/...             heartbeats, logs and launcher slots
+jobs/NAME/RUN/generations/G/...             heartbeats, logs, traces, output and launcher slots
 jobs/NAME/RUN/checkpoints/G-N/...           each rank's state, and the manifest that commits them
 jobs/NAME/RUN/shards/..., input/...         parsed and uploaded data
 jobs/NAME/RUN/code.msgpack                  the user's Python files
@@ -18,9 +19,12 @@ from typing import Self, TypeVar
 
 import msgspec
 
+from lambdaml.data.source import Source
 from lambdaml.errors import InputError
 from lambdaml.formats import RECORD_FORMAT, decode_versioned
 from lambdaml.jobs.documents import Heartbeat, Marker, Spec
+from lambdaml.jobs.options import Options
+from lambdaml.jobs.prices import load_overrides
 from lambdaml.models.user_code import Code
 from lambdaml.stores import DurableStore
 from lambdaml.sync.names import MESSAGES, check_job_name
@@ -29,6 +33,7 @@ T = TypeVar("T")
 
 JOBS = "jobs"
 MANIFEST = "manifest.json"
+_SHARD_LAYOUT = 2  # a release that lays shards out differently parses them again
 CODE_FILE = "code.msgpack"
 
 
@@ -44,8 +49,19 @@ def spec_key(name: str) -> str:
     return f"{JOBS}/{name}/job.json"
 
 
+def sweep_key(name: str) -> str:
+    return f"{JOBS}/{name}/sweep.json"
+
+
 def run_folder(name: str, run: str) -> str:
     return f"{JOBS}/{name}/{run}/"
+
+
+def shard_folder(root: str, train: Source | None, test: Source | None, options: Options, workers: int) -> str:
+    """Named by all that parsed shards depend on. Each rank's is complete once its ``index`` is there."""
+    seed = options.seed if options.validation else 0
+    identity = _SHARD_LAYOUT, train, test, options.labels, options.validation, seed, workers
+    return f"{root}{digest_of(msgspec.json.encode(identity))[:16]}/"
 
 
 def is_in_a_run(key: str) -> bool:
@@ -97,6 +113,15 @@ class Record:
         if digest_of(data) != self.spec.code:
             raise InputError(f"The code of job {self.name!r} is missing or has been changed. Start a new job.")
         return msgspec.msgpack.decode(data, type=Code)
+
+    def prices(self) -> dict[str, float]:
+        return self.spec.prices | load_overrides()
+
+    def shard_folder(self, marker: Marker) -> str:
+        spec = self.spec
+        return shard_folder(
+            spec.shards or f"{self.folder}shards/", spec.train, spec.test, marker.options, marker.workers
+        )
 
     def channel(self, marker: Marker) -> str:
         return marker.options.channel or self.store.url

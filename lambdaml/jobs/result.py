@@ -52,7 +52,7 @@ class Result:
         return asdict(self)
 
 
-def _usage(counts: Mapping[str, float]) -> dict[str, Any]:
+def _usage(counts: Mapping[str, float], prices: Mapping[str, float]) -> dict[str, Any]:
     def total(*kinds: str) -> int:
         return int(sum(count for name, count in counts.items() if name.partition(".")[2] in kinds))
 
@@ -60,14 +60,14 @@ def _usage(counts: Mapping[str, float]) -> dict[str, Any]:
         "requests": {verb: total(verb) for verb in ("put", "get", "delete", "list")},
         "bytes": total("bytes_read", "bytes_written"),
         "worker_seconds": round(counts.get(WORKER_SECONDS, 0.0), 3),
-        "cost_usd": round(cost(counts), 9),
+        "cost_usd": round(cost(counts, prices), 9),
     }
 
 
-def _cost_warnings(counts: Mapping[str, float]) -> list[str]:
+def _cost_warnings(counts: Mapping[str, float], prices: Mapping[str, float]) -> list[str]:
     writes = counts.get("dynamodb.put", 0)
-    spent = cost({"dynamodb.write_units": counts.get("dynamodb.write_units", 0)})
-    if not writes or (ratio := spent / max(cost({"s3.put": writes}), 1e-12)) < 4:
+    spent = cost({"dynamodb.write_units": counts.get("dynamodb.write_units", 0)}, prices)
+    if not writes or (ratio := spent / max(cost({"s3.put": writes}, prices), 1e-12)) < 4:
         return []
     return [f"DynamoDB suits small models: these messages cost {ratio:.0f} times what they would on s3://."]
 
@@ -90,7 +90,7 @@ def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | N
             state, now = "lost", max((beat.time for beat in beats.values()), default=marker.time)
             reason = f"No worker is alive. `lambdaml resume {record.name}` goes on from the last checkpoint."
         seconds += max(0.0, now - marker.time)
-    spec = record.spec
+    spec, prices = record.spec, record.prices()
     return Result(
         job=record.name,
         state=state,
@@ -110,7 +110,12 @@ def result_of(record: Record, marker: Marker, beats: Mapping[int, Heartbeat] | N
         seconds=round(seconds, 3),
         metrics=report.metrics,
         ranks=msgspec.to_builtins(ranks),
-        usage=_usage(counts),
+        usage=_usage(counts, prices),
         notes=[*dict.fromkeys(note for source in spec.sources for note in source.notes), *report.notes],
-        warnings=[*unused(marker.options), *report.warnings, *_cost_warnings(counts)],
+        warnings=[
+            *unused(marker.options),
+            *(spec.train.warnings if spec.train else ()),
+            *report.warnings,
+            *_cost_warnings(counts, prices),
+        ],
     )

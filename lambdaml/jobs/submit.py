@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from lambdaml.data.describe import Reading, describe, outline
+from lambdaml.data.columns import Reading
+from lambdaml.data.describe import describe, outline
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
 from lambdaml.errors import InputError
 from lambdaml.jobs.checking import check_for_workers
 from lambdaml.jobs.documents import Script, Site, Spec
 from lambdaml.jobs.options import Options, flag
-from lambdaml.jobs.record import CODE_FILE, Record, digest_of, new_token, run_folder, spec_key
+from lambdaml.jobs.prices import load_overrides
+from lambdaml.jobs.record import CODE_FILE, Record, digest_of, new_token, run_folder, spec_key, sweep_key
 from lambdaml.models.user_code import Code, gather_functions
 from lambdaml.stores import DurableStore
 
@@ -28,6 +30,7 @@ class Inputs(NamedTuple):
     workers: int
     script: Script | None = None
     code: Code | None = None  # by default, that of the options' functions
+    shards: str | None = None
 
 
 def generate_name() -> str:
@@ -41,13 +44,14 @@ def reading_of(options: Options) -> Reading:
         label=options.label,
         label_file=options.label_file,
         drop=options.drop,
+        categorical=options.categorical,
     )
 
 
 def describe_test(files: Files, options: Options, train: Source) -> Source | None:
     if options.test is None:
         return None
-    reading = replace(reading_of(options), label_file=options.test_label_file)
+    reading = replace(reading_of(options), label_file=options.test_label_file, categorical=())
     if schema := outline(train):
         reading = replace(reading, schema=schema, label=None if schema.label_name else options.label)
     return describe(files, options.test, reading, options.workers)
@@ -65,9 +69,13 @@ def submit(
     with Files() as files:
         code = gather_functions(files, options.functions().values())
     if (record := Record.find(store, name)) is None:
+        if store.get(sweep_key(name)):
+            raise InputError(
+                f"{name!r} is a sweep. Choose another name, or free this one with `lambdaml clean {name}`."
+            )
         run = new_token()
         try:
-            train, test, workers, script, shipped = prepare(run_folder(name, run))
+            train, test, workers, script, shipped, shards = prepare(run_folder(name, run))
             check_for_workers(options, workers)
             if packed := (shipped or code) and msgspec.msgpack.encode(shipped or code):
                 store.put(run_folder(name, run) + CODE_FILE, packed)
@@ -84,6 +92,8 @@ def submit(
             train=train,
             test=test,
             script=script,
+            prices=load_overrides(),
+            shards=shards,
             code=digest_of(packed) if packed else None,
         )
         if store.put_if_absent(spec_key(name), msgspec.json.encode(spec)):

@@ -11,15 +11,18 @@ from msgspec.structs import replace
 from lambdaml.errors import StoreError
 from lambdaml.jobs.documents import Heartbeat, Marker, RankState, Report
 from lambdaml.jobs.options import Options
+from lambdaml.jobs.prices import cost
 from lambdaml.jobs.record import Record, new_token
 from lambdaml.stores import Address, DurableStore, open_store
 
 # With the job's deadline, these stand in for Lambda's loop detection, which the stack turns off.
 MOST_STALLS = 4
 MOST_GENERATIONS = 2000
+_WORTH_A_NEW_GANG = 0.95  # the share of --max-cost beyond which a gang would only start and stop
 
 STOPPED_ON_REQUEST = "It was asked to stop."
 OUT_OF_TIME = "It reached --max-time."
+OUT_OF_MONEY = "It reached --max-cost."
 
 
 def add_counts(marker: Marker, beats: Iterable[Heartbeat]) -> dict[str, float]:
@@ -83,7 +86,9 @@ def go_on(record: Record, marker: Marker, reason: str, *, report: Report | None 
         return end(record, marker, "failed", f"{stalls} generations in a row made no progress. In the last: {reason}")
     if marker.generation - marker.first_generation + 1 >= MOST_GENERATIONS:
         return end(record, marker, "stopped", f"It used {MOST_GENERATIONS} generations. Allow a longer --lifetime.")
-    verdict = _successor(record, marker, report)
+    verdict, cap = _successor(record, marker, report), marker.options.max_cost
+    if cap and cost(verdict.counts, record.prices()) - marker.spent_before >= cap * _WORTH_A_NEW_GANG:
+        return end(record, marker, "stopped", OUT_OF_MONEY, report=report)
     verdict = replace(verdict, reason=reason, gangs=marker.gangs + 1, stalls=stalls, checkpoint=checkpoint)
     return _propose(record, verdict, tidy=report is None)
 
@@ -102,6 +107,7 @@ def reopen(record: Record, ended: Marker, options: Options) -> Marker | None:
         options=options,
         first_generation=generation,
         deadline=now + options.max_time,
+        spent_before=cost(ended.counts, record.prices()),
         gangs=ended.gangs + 1,
         stalls=0,
         report=replace(ended.report, model=None, metrics={}, warnings=[]),

@@ -7,8 +7,10 @@ import numpy as np
 
 from lambdaml.data.block import Block
 from lambdaml.data.classes import LabelCoder
+from lambdaml.data.columns import Reading
 from lambdaml.data.dataset import Matrix, to_matrix
-from lambdaml.data.describe import Reading, describe
+from lambdaml.data.describe import describe
+from lambdaml.data.encoding import Encoder
 from lambdaml.data.files import Files
 from lambdaml.data.reader import read_all
 from lambdaml.data.shard import base_of, check_indices
@@ -22,7 +24,8 @@ from lambdaml.models.scoring import note_unknown, tally, to_metrics
 
 def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> Iterator[tuple[Matrix, Block]]:
     """The file's rows in order, in the model's columns. What the user should know is added to ``notes``."""
-    schema, high, rows = schema_of(model), -1, 0
+    schema, high, rows, unlabelled = schema_of(model), -1, 0, 0
+    encode = Encoder(schema)
     with Files.staging_locally() as files:
         source = describe(files, location, reading)
         notes += source.notes
@@ -31,10 +34,14 @@ def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> I
                 check_indices(source, block.low, block.high, schema)
                 high = max(high, block.high)
             rows += block.rows
+            unlabelled += block.unlabelled
+            if source.format == "csv" and np.isnan((block := encode(block)).values).any():
+                raise InputError(f"{location} has gaps, and this model was not trained on a table. Fill them in.")
             yield to_matrix(block, base_of(source, schema), schema.features), block
     if not rows:
         raise InputError(f"{location} has no rows. Name a file with rows in it.")
-    notes += check_indices(source, None, high, schema)
+    notes += [*check_indices(source, None, high, schema), *encode.notes(location)]
+    notes += [f"{unlabelled:,} rows of {location} have no label, and are dropped."] * bool(unlabelled)
 
 
 def predictions(model: Model, features: Matrix, *, probabilities: bool) -> list[Any]:

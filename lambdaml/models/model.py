@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lambdaml.data.array_files import check_shape
+from lambdaml.data.block import Block
 from lambdaml.data.columns import order_by_name
-from lambdaml.data.dataset import Dataset, Matrix
+from lambdaml.data.dataset import Dataset, Matrix, to_matrix
+from lambdaml.data.encoding import Encoder, block_of_cells
 from lambdaml.data.source import Schema
 from lambdaml.errors import InputError
 from lambdaml.formats import MODEL_FORMAT
@@ -88,6 +90,8 @@ class Model(ABC):
         schema = schema_of(self)
         if schema.feature_names and any(isinstance(name, str) for name in getattr(X, "columns", ())):
             X = np.asarray(X)[:, order_by_name(X.columns, schema.feature_names)]
+        if schema.means and not hasattr(X, "tocsr"):
+            return self._encode(X if isinstance(X, np.ndarray) else np.asarray(X, object))
         is_sparse = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
         try:
             with np.errstate(over="ignore"):
@@ -105,6 +109,20 @@ class Model(ABC):
         if is_sparse:
             matrix.resize(matrix.shape[0], width)  # a LIBSVM reader cannot know of trailing zeros
         return matrix
+
+    def _encode(self, cells: NDArray[Any]) -> Matrix:
+        """Rows of a table, perhaps with text and gaps."""
+        schema = schema_of(self)
+        if cells.ndim != 2 or cells.shape[1] != schema.inputs:
+            raise InputError(f"X has shape {cells.shape}, but the model needs (rows, {schema.inputs}).")
+        if schema.categories or cells.dtype.kind not in "biuf":
+            block = block_of_cells(cells, schema)
+        else:
+            with np.errstate(over="ignore"):
+                block = Block.dense(cells.astype(np.float32), None)
+            if np.isinf(block.values).any():
+                raise InputError("X holds infinity. Correct or remove those values.")
+        return to_matrix(Encoder(schema)(block), 0, schema.features)
 
     def _typed_classes(self) -> NDArray[Any]:
         classes, class_type = np.array(self.classes), schema_of(self).class_type

@@ -10,15 +10,14 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from lambdaml.errors import StoreError, StoreUnavailable
-from lambdaml.stores import aws
+from lambdaml.stores import aws, profiles
 from lambdaml.stores.address import Address
-from lambdaml.stores.base import KIB, MESSAGE_LIFETIME_SECONDS, Profile, Store
+from lambdaml.stores.base import KIB, MESSAGE_LIFETIME_SECONDS, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.pool import RequestPool
 from lambdaml.stores.remote import RemoteStore, batches
 
-_ITEM_BYTES = 350_000  # an item may have 400 KB
 _WRITES_PER_BATCH = 25
 _READS_PER_BATCH = 40  # 100 are allowed, but only 16 MB
 _ITEM_OVERHEAD = 50  # attribute names, the version and the expiry
@@ -28,7 +27,7 @@ _log = logging.getLogger("lambdaml")
 
 class DynamoStore(RemoteStore):
     service = "dynamodb"
-    profile = Profile(segment_bytes=_ITEM_BYTES - KIB, shortest_poll=0.002, longest_poll=0.25)
+    profile = profiles.DYNAMODB
 
     def __init__(self, address: Address, meter: Meter) -> None:
         super().__init__(str(address), meter)
@@ -135,4 +134,4 @@ class DynamoStore(RemoteStore):
 
 
 def open_at(address: Address, meter: Meter) -> Store:
-    return Chunked(DynamoStore(address, meter), _ITEM_BYTES)
+    return Chunked(DynamoStore(address, meter), profiles.DYNAMODB_ITEM_BYTES)

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from lambdaml.errors import StoreError, StoreUnavailable
+from lambdaml.stores import profiles
 from lambdaml.stores.address import Address
-from lambdaml.stores.base import MIB, DurableStore, Entry, Profile
+from lambdaml.stores.base import MIB, DurableStore, Entry
 from lambdaml.stores.meter import Meter
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -29,7 +30,7 @@ def _digest(value: bytes) -> str:
 class FolderStore(DurableStore):
     """Each value is written aside and then renamed or linked into place, so none is seen half done."""
 
-    profile = Profile(shortest_poll=0.00005, longest_poll=0.01)
+    profile = profiles.FOLDER
     lock_seconds = 5.0
 
     def __init__(self, root: str, meter: Meter) -> None:

@@ -10,8 +10,9 @@ from pymemcache import exceptions
 from pymemcache.client.base import PooledClient
 
 from lambdaml.errors import InputError, StoreError, StoreUnavailable
+from lambdaml.stores import profiles
 from lambdaml.stores.address import Address
-from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
+from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
@@ -42,9 +43,7 @@ class MemcachedStore(RemoteStore):
         # Over TLS, Memcached 1.6 can stall on a command that follows a large value in the same record.
         self._values_per_request = 1 if tls else 8
         # A full Memcached evicts silently, and up to three rounds' messages are alive at once.
-        self.profile = Profile(
-            segment_bytes=500_000, wave_bytes=self._request("get", self._capacity) // 8, volatile=True
-        )
+        self.profile = profiles.memcached(self._request("get", self._capacity))
 
     def put_many(self, items: Mapping[str, bytes]) -> None:
         def write(keys: Sequence[str]) -> None:

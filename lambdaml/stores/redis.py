@@ -16,8 +16,9 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from lambdaml.errors import InputError, StoreError, StoreUnavailable
+from lambdaml.stores import profiles
 from lambdaml.stores.address import PASSWORD_VARIABLE, Address
-from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Profile, Store
+from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.passwords import password_for
@@ -37,7 +38,7 @@ _PASSING = (
 
 class RedisStore(RemoteStore):
     service = "redis"
-    profile = Profile(wave_bytes=256 * MIB, volatile=True)
+    profile = profiles.REDIS
 
     def __init__(self, address: Address, meter: Meter) -> None:
         super().__init__(str(address), meter)

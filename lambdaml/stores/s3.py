@@ -9,9 +9,9 @@ from typing import IO, Any
 from botocore.exceptions import ClientError
 
 from lambdaml.errors import StoreError, StoreUnavailable
-from lambdaml.stores import aws
+from lambdaml.stores import aws, profiles
 from lambdaml.stores.address import Address
-from lambdaml.stores.base import MIB, DurableStore, Entry, Profile
+from lambdaml.stores.base import MIB, DurableStore, Entry
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.pool import RequestPool
 from lambdaml.stores.remote import RemoteStore, batches
@@ -20,7 +20,7 @@ _DELETE_BATCH = 1000
 
 
 class S3Store(RemoteStore, DurableStore):
-    profile = Profile(split_bytes=2 * MIB, segment_bytes=8 * MIB, shortest_poll=0.004, longest_poll=0.5)
+    profile = profiles.S3
     multipart_bytes = 256 * MIB  # one PUT may carry 5 GB, but a failed one starts over
 
     def __init__(self, address: Address, meter: Meter) -> None:

@@ -17,8 +17,8 @@ from lambdaml.rpc import DEFAULT_PORT
 from lambdaml.rpc.connection import Connection
 from lambdaml.rpc.generated.ttypes import Cause, Item, Push, Refused, Values
 from lambdaml.rpc.wire import LONGEST_WAIT
+from lambdaml.stores import profiles
 from lambdaml.stores.address import PASSWORD_VARIABLE, Address
-from lambdaml.stores.base import Profile
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.passwords import password_for
 from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore
@@ -51,7 +51,7 @@ class ThriftStore(RemoteStore):
         self._connect = partial(Connection, *place, tls_context(address), password_for(address) or "", timeouts)
         self._idle: list[Connection] = []
         capacity = self._call("get", lambda link: link.capacity)
-        self.profile = Profile(wave_bytes=capacity // 4, volatile=True, sums=True)
+        self.profile = profiles.thrift(capacity)
 
     def put_many(self, items: Mapping[str, bytes]) -> None:
         if items:

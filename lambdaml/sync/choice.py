@@ -26,6 +26,15 @@ def choose(pattern: str, size: int, workers: int, profile: Profile) -> str:
     return "one-hop" if workers <= profile.one_hop_workers else "tree"
 
 
+def sums_on_server(pattern: str, profile: Profile) -> bool:
+    return pattern == "auto" and profile.sums
+
+
+def wave_bytes(workers: int, profile: Profile) -> int:
+    """How much a rank may send in one round. A small cache takes a large vector in several."""
+    return max(1, profile.wave_bytes // workers)
+
+
 def count_segments(size: int, workers: int, profile: Profile) -> int:
     """One for each rank, unless that makes them tiny; whole multiples of that if they would be too large."""
     owners = min(workers, max(1, 8 * size // profile.split_bytes))

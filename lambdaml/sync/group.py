@@ -14,7 +14,7 @@ import numpy as np
 from lambdaml.errors import InputError, SyncError
 from lambdaml.sync import arrays, bfloat16, neighbours, patterns
 from lambdaml.sync.background import Pending, Queue
-from lambdaml.sync.choice import choose
+from lambdaml.sync.choice import choose, sums_on_server, wave_bytes
 from lambdaml.sync.mailbox import Mailbox, Payload
 from lambdaml.sync.patterns import OPERATIONS, Array, Merge
 from lambdaml.sync.topologies import topology_of
@@ -178,7 +178,7 @@ class Group:
         merge_at: Callable[[int], Merge] | None = None,
     ) -> Array:
         mailbox, out = self._mailbox, np.empty_like(flat)
-        on_server = self._pattern == "auto" and mailbox.store.profile.sums and not (group_size or merge_at)
+        on_server = sums_on_server(self._pattern, mailbox.store.profile) and not (group_size or merge_at)
         plain = patterns.reducer(OPERATIONS[op], flat.dtype)
         step = max(1, self._wave_bytes() // flat.itemsize)
         for start in range(0, max(flat.size, 1), step):
@@ -263,8 +263,7 @@ class Group:
         return choose(self._pattern, size, self.workers, self._mailbox.store.profile)
 
     def _wave_bytes(self) -> int:
-        """How much a rank may send in one round. A small cache takes a large vector in several."""
-        return max(1, self._mailbox.store.profile.wave_bytes // self.workers)
+        return wave_bytes(self.workers, self._mailbox.store.profile)
 
     @staticmethod
     def _widen(array: Array, op: str) -> Array:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from lambdaml.errors import MessageLost, SyncError, name_ranks
-from lambdaml.stores.base import MIB, Store
+from lambdaml.stores.base import MIB, Profile, Store
 
 if TYPE_CHECKING:
     from lambdaml.stores.thrift import ThriftStore
@@ -18,8 +18,14 @@ Letter: TypeAlias = tuple[int, str]  # the sender's rank and a tag
 
 # Signals, the checksum of the call's description, and its beginning. 64 bytes keep payloads aligned.
 _HEADER = struct.Struct("<II56s")
+HEADER_BYTES = _HEADER.size
 _GARBAGE_KEYS = 32
 _AUDIT_SECONDS = 2.0
+
+
+def garbage_share(keys: int, size: int, workers: int, profile: Profile) -> float:
+    """How much of a batch to delete these messages make."""
+    return max(keys / _GARBAGE_KEYS, size / max(1, min(MIB, profile.wave_bytes // (4 * workers))))
 
 
 class Mailbox:
@@ -94,8 +100,7 @@ class Mailbox:
 
     def _delete_garbage(self) -> None:
         # Deleting in batches keeps a request out of most small rounds.
-        most_bytes = min(MIB, self.store.profile.wave_bytes // (4 * self.workers))
-        if len(self._garbage) >= _GARBAGE_KEYS or sum(self._garbage.values()) >= most_bytes:
+        if garbage_share(len(self._garbage), sum(self._garbage.values()), self.workers, self.store.profile) >= 1:
             self.store.delete(list(self._garbage))
             self._garbage = {}
 

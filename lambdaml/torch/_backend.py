@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
 
 from lambdaml.errors import InputError
+from lambdaml.sync.background import Pending
 from lambdaml.sync.group import Group, start
 
 NAME = "lambdaml"
@@ -43,6 +43,32 @@ def _name_of(opts: Any) -> str:
 def _fill(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for target, value in zip(targets, values, strict=True):
         target.detach().copy_(value.reshape(target.shape))
+
+
+class _Work(dist.Work):
+    """Our own, since the one that torch wraps around a future keeps quiet about a failure."""
+
+    def __init__(self, pending: Pending[None], results: list[Tensor]) -> None:
+        super().__init__()
+        self._pending, self._results = pending, results
+
+    def wait(self, timeout: object = None) -> bool:
+        self._pending.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._pending.done()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._results
+
+    def get_future(self) -> Any:
+        done = torch.futures.Future()
+        # Only an exception from a callback reaches torch's C++ side as a failure.
+        outcome = done.then(lambda _: self.result())
+        self._pending.add_done_callback(lambda _: done.set_result(None))
+        return outcome
 
 
 class Backend(dist.ProcessGroup):
@@ -128,9 +154,4 @@ class Backend(dist.ProcessGroup):
     def _work(self, results: Sequence[Tensor], collective: Callable[[], None]) -> Any:
         if any(tensor.layout != torch.strided for tensor in results):
             _unsupported("sparse tensors", "dense ones, as nn.Embedding gives with sparse=False")()
-        done: Any = torch.futures.Future()
-        pending = start(self._group, collective)
-        # Only an exception from a callback reaches torch's C++ side as a failure.
-        outcome = done.then(lambda _: pending.result() or list(results))
-        pending.add_done_callback(lambda _: done.set_result(None))
-        return _create_work_from_future(outcome)
+        return _Work(start(self._group, collective), list(results))

@@ -57,7 +57,7 @@ def _replace_pickle() -> None:
         if dist.get_backend(group) != NAME:
             return to_tensor(value, device, group)
         data = tensor_file.pack(tensor_tree.flatten(value), b"")
-        return torch.from_numpy(np.frombuffer(data, np.uint8).copy()), torch.tensor([len(data)])
+        return torch.tensor(np.frombuffer(data, np.uint8)), torch.tensor([len(data)])
 
     def decode(tensor: torch.Tensor, size: Any, group: Any) -> Any:
         if dist.get_backend(group) != NAME:

@@ -112,6 +112,9 @@ class ElasticLoop:
         if signals & (Signal.STOP | Signal.OUT_OF_TIME):
             reason = verdict.STOPPED_ON_REQUEST if signals & Signal.STOP else verdict.OUT_OF_TIME
             return Notice(ending=reason, state="stopped")
+        # Nobody can be asked, so the others are taken to cost what we do. But no round has to come first.
+        if signals & Signal.COUNT_THE_COST and self._monitor.budget.is_due(self._pace.seconds_to_end() / 4):
+            return Notice(ending=verdict.OUT_OF_MONEY, state="stopped")
         if self._algorithm.finished(self._state):
             return Notice(ending=f"It ran its {self._algorithm.epochs} epochs.")
         most = self._options.max_rounds

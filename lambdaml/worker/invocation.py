@@ -57,8 +57,8 @@ class Invocation:
     def time_left(self) -> float:
         return self._started + self.lifetime - time.monotonic()
 
-    def heartbeat(self, rank: int) -> Heartbeat:
-        seconds, now = time.monotonic() - self._started, time.time()
+    def counts(self) -> dict[str, float]:
+        seconds = time.monotonic() - self._started
         counts: dict[str, float] = {**self.meter.snapshot(), WORKER_SECONDS: 0 if self.is_guest else seconds}
         if self.on_lambda and not self.is_guest:
             architecture = "arm64" if platform.machine() == "aarch64" else "x86_64"
@@ -66,6 +66,10 @@ class Invocation:
                 "lambda.invocations": 1,
                 f"lambda.gb_seconds_{architecture}": seconds * self._gigabytes,
             }
+        return counts
+
+    def heartbeat(self, rank: int) -> Heartbeat:
+        now = time.time()
         return Heartbeat(
             rank=rank,
             token=self._token,
@@ -76,5 +80,5 @@ class Invocation:
             machine=None if self.on_lambda else this_machine(),
             request_id=self._request_id,
             peak_mb=_peak_megabytes(),
-            counts=counts,
+            counts=self.counts(),
         )

@@ -106,6 +106,11 @@ class Loop:
             return None
         if signals & (Signal.STOP | Signal.OUT_OF_TIME):
             return self._finish("stopped", verdict.STOPPED_ON_REQUEST if signals & Signal.STOP else verdict.OUT_OF_TIME)
+        if signals & Signal.COUNT_THE_COST:
+            if self._monitor.budget.is_spent(self._group, self._pace.seconds_to_end()):
+                return self._finish("stopped", verdict.OUT_OF_MONEY)
+            mailbox.agreed_signals &= ~Signal.COUNT_THE_COST
+            return self._act_on_signals()
         trainer.checkpoint(mailbox.rounds)
         if signals & Signal.HAND_OVER:
             self._monitor.state = "handing over"

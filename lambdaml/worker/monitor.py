@@ -10,6 +10,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from lambdaml.errors import LambdaMLError
+from lambdaml.jobs import verdict
 from lambdaml.jobs.documents import VACANT, Heartbeat, Marker, Report
 from lambdaml.jobs.launcher import Launcher
 from lambdaml.jobs.liveness import Watch, beat_interval
@@ -17,6 +18,7 @@ from lambdaml.jobs.record import Record
 from lambdaml.jobs.trace import TRACE
 from lambdaml.jobs.vacancies import Vacancies
 from lambdaml.stores.passwords import scrub
+from lambdaml.worker.budget import Budget
 from lambdaml.worker.invocation import Invocation
 from lambdaml.worker.tracer import Tracer
 
@@ -44,6 +46,7 @@ class Monitor:
         self._writing = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lambdaml-monitor", daemon=True)
+        self.budget = Budget(record, marker, self._counts)
         self.tracer = Tracer(invocation.started_at)
         self._trace_saved = time.monotonic()
         self.state = "loading"
@@ -103,15 +106,17 @@ class Monitor:
             self._sent, self._last_beat = (beat.state, beat.report), time.monotonic()
             return beat
 
-    def _heartbeat(self) -> Heartbeat:
-        own = self._invocation.heartbeat(self._rank)
-        counts: Any = Counter(own.counts)
+    def _counts(self) -> dict[str, float]:
+        counts: Any = Counter(self._invocation.counts())
         counts.update(self._inherited)
+        return dict(counts)
+
+    def _heartbeat(self) -> Heartbeat:
         return replace(
-            own,
+            self._invocation.heartbeat(self._rank),
             state=self.state,
             report=self.report,
-            counts=dict(counts),
+            counts=self._counts(),
             replaceable=self.replaceable,
             tries=self.tries,
         )
@@ -146,6 +151,10 @@ class Monitor:
         record, marker = self._record, self._marker
         self.verdict = self.verdict or record.marker(marker.generation + 1)
         if self.verdict:
+            return
+        if self.state == "loading" and not self.replaceable and self.budget.is_spent_by_loading():
+            self.beat()
+            self.verdict = verdict.end(record, marker, "stopped", f"{verdict.OUT_OF_MONEY} It was still loading.")
             return
         is_due = time.monotonic() - self._last_beat >= self._interval - self._tick / 2
         if is_due or (self._rank == 0 and (self.state, self.report) != self._sent):

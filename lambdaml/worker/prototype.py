@@ -9,7 +9,8 @@ from urllib.parse import unquote_plus
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lambdaml.data.describe import Reading, describe_found
+from lambdaml.data.columns import Reading
+from lambdaml.data.describe import describe_found
 from lambdaml.data.files import Files
 from lambdaml.data.source import DataFile, Source
 from lambdaml.data.tagged import describe_tagged

@@ -1,6 +1,5 @@
 """A parsed shard in the store, so that later generations parse no text."""
 
-import hashlib
 import zlib
 from typing import Any
 
@@ -14,7 +13,6 @@ from lambdaml.data.source import Schema
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.record import Record
 
-_LAYOUT = 1  # part of the key: a release that lays shards out differently parses them again
 # Arrays travel in pieces, so that saving or loading a shard never needs room for a second one.
 _PIECE_BYTES = 16 << 20
 
@@ -28,6 +26,7 @@ class _Stored(msgspec.Struct):
 class _Index(msgspec.Struct):
     schema: Schema
     notes: list[str]
+    warnings: list[str]
     parts: dict[str, dict[str, _Stored]]
 
 
@@ -54,25 +53,15 @@ def size_of(shard: Shard) -> int:
 
 class ShardCache:
     def __init__(self, record: Record, marker: Marker, rank: int) -> None:
-        spec, options = record.spec, marker.options
-        identity = (
-            _LAYOUT,
-            spec.train,
-            spec.test,
-            options.labels,
-            options.validation,
-            options.seed,
-            marker.workers,
-        )
         self._store = record.store
-        self._folder = f"{record.folder}shards/{hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:16]}/{rank}/"
+        self._folder = f"{record.shard_folder(marker)}{rank}/"
 
     def save(self, shard: Shard) -> None:
         parts = {
             part: {name: self._save_array(f"{part}.{name}", array) for name, array in _arrays(data).items()}
             for part, data in shard.parts.items()
         }
-        index = msgspec.json.encode(_Index(shard.schema, shard.notes, parts))
+        index = msgspec.json.encode(_Index(shard.schema, shard.notes, shard.warnings, parts))
         self._store.put(f"{self._folder}index", b"%d\n%b" % (zlib.crc32(index), index))
 
     def load(self) -> Shard | None:
@@ -89,7 +78,7 @@ class ShardCache:
             if "indptr" in arrays:
                 matrix = csr(matrix, arrays["indices"], arrays["indptr"], index.schema.features)
             parts[part] = Dataset(matrix, arrays["targets"])
-        return Shard(index.schema, parts, index.notes)
+        return Shard(index.schema, parts, index.notes, index.warnings)
 
     def _save_array(self, name: str, array: NDArray[Any]) -> _Stored:
         for number, piece in enumerate(_pieces(array)):

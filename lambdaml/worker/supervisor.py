@@ -132,6 +132,9 @@ class Supervisor:
     def _reason_to_stop(self) -> str | None:
         if self._monitor.stop_requested:
             return verdict.STOPPED_ON_REQUEST
+        if self._monitor.budget.is_due(1.0):
+            self._monitor.beat()
+            return verdict.OUT_OF_MONEY
         return verdict.OUT_OF_TIME if time.time() >= self._marker.deadline else None
 
     def _count(self, gang: Gang) -> None:

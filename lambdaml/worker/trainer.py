@@ -33,11 +33,13 @@ class Trainer:
         self._cache = ShardCache(record, marker, group.rank)
         restored = restore(record, marker.generation, group, monitor.log) if marker.generation > 1 else None
         self._checkpoints = Checkpoints(record, marker, monitor.log, restored and restored.name)
-        cached = self._load_cached() if restored else None
+        cached = self._load_cached() if restored or record.spec.shards else None
         shard = cached or self._parse(meter)
         self._is_cached = cached is not None
         self.unsaved_bytes = 0 if cached else size_of(shard)
         self.workload = Workload(record, marker, shard, measure(shard.parts["train"], group))
+        if record.spec.shards:
+            self.save_shard()  # the sweep's other trials wait for it
         objective = self.workload.objective
         if restored is None:
             notes = ["No checkpoint could be read, so training began again."] if marker.checkpoint else []

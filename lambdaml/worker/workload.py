@@ -1,5 +1,6 @@
 """One rank's data and objective: scoring a model on them, and saving it."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from lambdaml.algorithms import ALGORITHMS
 from lambdaml.data.dataset import Dataset
+from lambdaml.data.encoding import with_means
 from lambdaml.data.shard import Shard
 from lambdaml.errors import JobError
 from lambdaml.jobs.checking import chosen
@@ -33,6 +35,9 @@ class Workload:
     def __init__(self, record: Record, marker: Marker, shard: Shard, moments: Moments) -> None:
         self._record, self._options = record, marker.options
         self._model_key = f"model-{marker.generation}.safetensors"
+        if record.spec.train and record.spec.train.format == "csv" and shard.schema.means is None:
+            # New rows may have gaps though training had none.
+            shard = dataclasses.replace(shard, schema=with_means(shard.schema, moments.mean))
         self.shard, self.moments = shard, moments
         self.parts = list(shard.parts)
         self._samples: dict[str, Dataset] | None = None
@@ -73,13 +78,14 @@ class Workload:
             epochs=epochs,
             objective=objective,
             notes=[*self.shard.notes, *progress.notes],
+            warnings=self.shard.warnings,
         )
 
     def conclude(self, report: Report, x: Vector, totals: Vector) -> Report:
         """The report with the saved model and its scores on all parts."""
         objective, model = self.losses(x, self.parts, totals)["train"], self.objective.to_model(x)
         tallies = dict(zip(self.parts, totals, strict=True))
-        metrics, warnings = {part: to_metrics(model, row) for part, row in tallies.items()}, []
+        metrics, warnings = {part: to_metrics(model, row) for part, row in tallies.items()}, [*report.warnings]
         if "validation" in metrics and not metrics["validation"]["rows"]:
             warnings.append("No row was held out for validation. Raise --validation.")
         if (first := self.objective.first_loss()) is not None and objective > 1.001 * first + 1e-12:

@@ -75,6 +75,9 @@ for call, complaint in [
 
 dist.destroy_process_group()
 dist.init_process_group("lambdaml")
-with pytest.raises(RuntimeError, match="must make the same calls"):
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+with pytest.raises(lambdaml.SyncError, match="must make the same calls"):
     dist.all_reduce(own(1 + rank))
+with pytest.raises(RuntimeError, match="one of its collectives has failed"):
+    model(own(1)).backward()
 print("checked")

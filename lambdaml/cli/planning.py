@@ -1,0 +1,123 @@
+"""``plan``. It imports NumPy only when it runs."""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+from typing import TYPE_CHECKING, Any
+
+from lambdaml.aws import DEFAULT_STACK
+from lambdaml.cli.display import AddCommand, print_json, print_remarks, print_table
+from lambdaml.cli.training import add_data, add_options, given_options
+from lambdaml.jobs.options import RULES, flag
+from lambdaml.jobs.processes import BLAS_VARIABLES
+from lambdaml.models import family_of
+from lambdaml.report.words import format_dollars
+from lambdaml.stores import Address
+
+if TYPE_CHECKING:
+    from lambdaml.client.planning.forecast import Forecast
+    from lambdaml.client.planning.plan import Plan
+
+_CHOSEN = ("data", "workers", "on", "stack", "channel")
+
+
+def register(add: AddCommand) -> None:
+    plan = add("plan", "predict a job's time and cost, without starting it")
+    add_data(plan)
+    plan.add_argument(
+        "--all", action="store_true", help="show every set-up, also those that another beats in time and cost"
+    )
+    add_options(plan, RULES.keys() - {"data"}, show_defaults=True)
+    plan.set_defaults(run=_plan)
+
+
+def _command(given: dict[str, Any], found: "Forecast") -> str:
+    """What runs that set-up. A cache's address is the user's to fill in."""
+    workers, memory, service = found.set_up
+    words = ["lambdaml", "train", given["data"], "--workers", str(workers)]
+    for name, value in given.items():
+        if name not in _CHOSEN and not (name == "store" and memory and not value.startswith("s3://")):
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag(name)] if each is True else [flag(name), each]
+    if not memory:
+        return shlex.join(words)
+    stack = ["--stack", given["stack"]] if "stack" in given else []
+    if "://" in given.get("channel", ""):
+        words += ["--channel", str(Address.parse(given["channel"]))]  # without its password
+    elif service != "s3":
+        place = f"{given.get('stack', DEFAULT_STACK)}-messages" if service == "dynamodb" else "HOST"
+        words += ["--channel", f"{service}://{place}"]
+    image = ["--image"] * (family_of(given.get("model", "logistic")) == "network")
+    deploy = ["lambdaml", "deploy", "--memory", str(memory), *image, *stack]
+    return f"{shlex.join(deploy)} && {shlex.join([*words, '--on', 'lambda', *stack])}"
+
+
+def _describe(given: dict[str, Any], found: "Forecast") -> dict[str, Any]:
+    workers, memory, channel = found.set_up
+    return {
+        "workers": workers,
+        "memory_mb": memory,
+        "channel": channel,
+        "rounds": found.rounds,
+        "each_round": found.each_round._asdict() | {"seconds": found.round_seconds},
+        "seconds": found.seconds | {"total": found.total_seconds},
+        "cost_usd": found.dollars | {"total": found.total_dollars},
+        "command": _command(given, found),
+    }
+
+
+def _advice(plan: "Plan") -> str:
+    if plan.machine is None or plan.machine_dollars is None:
+        return "The data does not fit this machine's memory."
+    here = f"about {plan.machine.total_seconds:,.1f} s here, and {format_dollars(plan.machine_dollars)} on a rented one"
+    if plan.machine_is_better:
+        return f"One machine would be better: {here}."
+    ratio = plan.machine.total_seconds / plan.fastest.total_seconds
+    cheaper = ", but one machine is cheaper" if plan.machine_dollars < plan.cheapest.total_dollars else ""
+    return f"Lambda is up to {ratio:.1f} times faster{cheaper}: {here}."
+
+
+def _shown(plan: "Plan") -> "list[Forecast]":
+    """Those that no other beats in both time and cost, and the same among those that need no server."""
+    kept = [plan.fastest, plan.cheapest]
+    for rivals in (plan.forecasts, [each for each in plan.forecasts if not each.dollars["cache"]]):
+        least = math.inf
+        for each in sorted(rivals, key=lambda each: each.total_dollars):
+            if each.total_seconds < 0.97 * least:
+                kept, least = [*kept, each], each.total_seconds
+    return [each for each in plan.forecasts if each in kept]
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    for variable in BLAS_VARIABLES:  # one core is timed, as a worker has one
+        os.environ.setdefault(variable, "1")
+    from lambdaml.client.planning.plan import make_plan
+
+    plan = make_plan(given := given_options(arguments))
+    demand, picks = plan.demand, {"fastest": plan.fastest, "cheapest": plan.cheapest, "one_machine": plan.machine}
+    if arguments.json:
+        about = {"rows": round(demand.rows), "features": demand.features, "algorithm": demand.algorithm}
+        about |= {name: found and _describe(given, found) for name, found in picks.items()}
+        about |= {"one_machine_is_better": plan.machine_is_better, "advice": _advice(plan), "notes": plan.notes}
+        print_json(about | {"set_ups": [_describe(given, found) for found in plan.forecasts]})
+        return 0
+    print(f"About {demand.rows:,.0f} rows and {demand.features:,} features, by {demand.algorithm}.\n")
+    header = ["workers", "MB", "channel", "upload", "start", "load", "compute", "talk", "seconds"]
+    rows = [
+        [
+            *found.set_up,
+            *(f"{seconds:,.1f}" for seconds in (*found.seconds.values(), found.total_seconds)),
+            *map(format_dollars, (*found.dollars.values(), found.total_dollars)),
+            ", ".join(name for name, pick in picks.items() if pick is found),
+        ]
+        for found in (plan.forecasts if arguments.all else _shown(plan))
+    ]
+    print_table([[*header, "Lambda", "requests", "cache", "cost", ""], *rows])
+    print(f"\n{_advice(plan)}\n")
+    print_table([(name.replace("_", " "), _command(given, found)) for name, found in picks.items() if found])
+    sys.stdout.flush()
+    caveat = "Arithmetic was timed here. AWS's latencies are assumed, and a cache is priced only while the job runs."
+    print_remarks("note", [*plan.notes, caveat])
+    return 0

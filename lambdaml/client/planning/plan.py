@@ -1,0 +1,79 @@
+"""A job's forecasts over worker counts, memory sizes and channels."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lambdaml.client.planning.default import worker_counts
+from lambdaml.client.planning.forecast import MEGABYTES_PER_VCPU, Demand, Forecast, SetUp, forecast
+from lambdaml.client.planning.rounds import service_of
+from lambdaml.client.planning.trial import measure_demand
+from lambdaml.client.target import implied_workers
+from lambdaml.data.files import Files
+from lambdaml.errors import InputError
+from lambdaml.jobs.checking import parse_options, unused
+from lambdaml.jobs.options import MAX_WORKERS
+from lambdaml.jobs.prices import TABLE, load_overrides
+from lambdaml.jobs.processes import count_cores
+from lambdaml.jobs.submit import describe_inputs
+from lambdaml.stores.base import MIB
+
+_MEMORIES = (885, MEGABYTES_PER_VCPU, 2 * MEGABYTES_PER_VCPU, 10_240)
+_CHANNELS = ("s3", "dynamodb", "redis", "thrift")
+_AS_FAST = 1.02  # within this, the cheaper counts as the fastest
+
+
+class Plan(NamedTuple):
+    demand: Demand
+    forecasts: list[Forecast]
+    fastest: Forecast
+    cheapest: Forecast
+    machine: Forecast | None  # None if the data does not fit this machine's memory
+    machine_dollars: float | None  # to rent its like for that long
+    notes: list[str]
+
+    @property
+    def machine_is_better(self) -> bool:
+        return self.machine is not None and self.machine.total_seconds <= self.fastest.total_seconds
+
+
+def make_plan(given: Mapping[str, Any]) -> Plan:
+    """It needs no AWS account, unless the data is on S3."""
+    (options, _), table = parse_options(given), TABLE | load_overrides()
+    options = replace(options, workers=implied_workers(options))
+    with Files.staging_locally() as files:
+        sources = list(filter(None, describe_inputs(files, options)))
+        demand = measure_demand(options, files, sources)
+    is_local = not options.data.startswith("s3://")
+    forecasts = [forecast(demand, each, table, is_data_local=is_local) for each in _on_lambda(demand)]
+    if not forecasts:
+        raise InputError(
+            f"A worker would need {demand.megabytes(options.workers or MAX_WORKERS):,.0f} MB, and Lambda has up to "
+            f"{_MEMORIES[-1]:,}. Use more workers, or a smaller model."
+        )
+    least = min(each.total_seconds for each in forecasts)
+    fastest = min((f for f in forecasts if f.total_seconds <= _AS_FAST * least), key=lambda f: f.total_dollars)
+    here = [forecast(demand, each, table, is_data_local=is_local) for each in _on_this_machine(demand)]
+    machine = min(here, key=lambda each: each.total_seconds, default=None)
+    rent = machine and machine.total_seconds / 3600 * count_cores() * table["machine.core_hour"]
+    notes = [*(note for source in sources for note in source.notes), *unused(replace(options, max_cost=None))]
+    return Plan(demand, forecasts, fastest, min(forecasts, key=lambda f: f.total_dollars), machine, rent, notes)
+
+
+def _on_lambda(demand: Demand) -> Iterator[SetUp]:
+    options = demand.options
+    fewest = next((n for n in range(1, MAX_WORKERS) if demand.megabytes(n) <= _MEMORIES[-1]), MAX_WORKERS)
+    most = math.ceil(min(demand.rows / 100, MAX_WORKERS))
+    channels = [service_of(options.channel)] if options.channel and "://" in options.channel else _CHANNELS
+    for workers in [options.workers] if options.workers else worker_counts(options, fewest, most):
+        for memory in (size for size in _MEMORIES if demand.megabytes(workers) <= size):
+            yield from (SetUp(workers, memory, channel) for channel in channels[: 1 if workers == 1 else None])
+
+
+def _on_this_machine(demand: Demand) -> Iterator[SetUp]:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / MIB if hasattr(os, "sysconf") else math.inf
+    for workers in worker_counts(demand.options, 1, count_cores()):
+        if workers * demand.megabytes(workers) <= 0.8 * memory:
+            yield SetUp(workers, None, "folder")

@@ -1,0 +1,102 @@
+"""How long a round takes on a channel."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lambdaml.stores import Address, profiles
+from lambdaml.stores.base import MIB, Profile
+from lambdaml.sync.mailbox import Letter, garbage_share
+from lambdaml.sync.traffic import Step, Wave
+
+_PARALLEL_REQUESTS = 32
+_CACHE_BYTES = 1024 * MIB
+_PROFILES = {
+    "folder": profiles.FOLDER,
+    "s3": profiles.S3,
+    "s3express": profiles.S3,
+    "dynamodb": profiles.DYNAMODB,
+    "redis": profiles.REDIS,
+    "memcached": profiles.memcached(_CACHE_BYTES),
+    "thrift": profiles.thrift(_CACHE_BYTES),
+}
+
+
+def service_of(url: str) -> str:
+    address = Address.parse(url)
+    is_express = address.host.endswith("--x-s3")
+    return "s3express" if is_express else {"file": "folder", "rediss": "redis"}.get(address.scheme, address.scheme)
+
+
+class Link(NamedTuple):
+    """One worker's way to a channel."""
+
+    profile: Profile
+    put_seconds: float
+    get_seconds: float
+    cpu_seconds: float
+    bytes_per_second: float
+
+    @classmethod
+    def to(cls, service: str, table: Mapping[str, float], workers: int, *, on_lambda: bool) -> "Link":
+        profile = _PROFILES[service]
+        kind, speed = "cache" if profile.volatile else service, table["lambda.bytes_per_second"]
+        if not on_lambda:
+            is_near = service == "folder" or profile.volatile
+            speed = table["machine.bytes_per_second"] if is_near else table["machine.upload_bytes_per_second"] / workers
+        speed = min(speed, table["cache.bytes_per_second"] / workers) if profile.volatile else speed
+        put, get, cpu = (table[f"{kind}.{what}_seconds"] for what in ("put", "get", "cpu"))
+        return cls(profile, put, get, cpu, speed)
+
+    def seconds(self, requests: int, size: float, *, is_write: bool) -> float:
+        trips = math.ceil(requests / _PARALLEL_REQUESTS) * (self.put_seconds if is_write else self.get_seconds)
+        return trips + requests * self.cpu_seconds + size / self.bytes_per_second
+
+
+class Timing(NamedTuple):
+    seconds: float
+    polls: float  # reads that find nothing, of all ranks
+
+
+def time_round(waves: Sequence[tuple[int, Wave]], link: Link) -> Timing:
+    timings = [(count, _Clocks(wave, link).run()) for count, wave in waves]
+    return Timing(sum(count * t.seconds for count, t in timings), sum(count * t.polls for count, t in timings))
+
+
+class _Clocks:
+    """Takes each rank's steps as soon as the messages that they wait for are written."""
+
+    def __init__(self, wave: Wave, link: Link) -> None:
+        self._wave, self._link = wave, link
+        self._written: dict[Letter, float] = {}
+        self._clocks, self._uploads = [0.0] * len(wave.steps), [0.0] * len(wave.steps)
+        self._polls = 0.0
+
+    def run(self) -> Timing:
+        pending = {rank: list(reversed(steps)) for rank, steps in enumerate(self._wave.steps)}
+        while pending := {rank: steps for rank, steps in pending.items() if steps}:
+            for rank, steps in pending.items():
+                while steps and (steps[-1].is_write or all(letter in self._written for letter in steps[-1].letters)):
+                    self._take(rank, steps.pop())
+        own = [size for (rank, _), size in self._wave.sizes.items() if rank == 0]
+        deletes = min(1.0, garbage_share(len(own), sum(own), len(self._clocks), self._link.profile))
+        return Timing(max(self._clocks) + deletes * self._link.seconds(1, 0, is_write=True), self._polls)
+
+    def _take(self, rank: int, step: Step) -> None:
+        link, now = self._link, self._clocks[rank]
+        size = sum(self._wave.sizes[letter] for letter in step.letters)
+        seconds = link.seconds(len(step.letters), size, is_write=step.is_write)
+        if step.is_write:
+            # Uploads share the worker's bandwidth, and wait for their answers side by side.
+            start = max(now, self._uploads[rank])
+            self._uploads[rank] = start + size / link.bytes_per_second
+            self._written |= dict.fromkeys(step.letters, start + seconds)
+            self._clocks[rank] = now if step.in_background else start + seconds
+            return
+        ready = max(self._written[letter] for letter in step.letters)
+        if ready > now and not link.profile.volatile:
+            # A read that is under way when the message lands finds it, so polling costs a pause and no whole trip.
+            pause = min(max((ready - now) / 8, link.profile.shortest_poll), link.profile.longest_poll)
+            self._polls += len(step.letters) * min((ready - now) / (link.get_seconds + pause), 40)
+            ready += (pause - link.get_seconds) / 2
+        self._clocks[rank] = max(now, ready) + seconds

@@ -1,0 +1,146 @@
+"""From a search to a finished sweep."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from lambdaml.client.leaderboard import METRICS, SweepResult, standings
+from lambdaml.client.search import list_trials
+from lambdaml.client.train import check_before_start, copy_model, find_target, read_given
+from lambdaml.client.trials import Trials, options_of
+from lambdaml.client.watch import Observer
+from lambdaml.data.describe import find_files
+from lambdaml.data.files import Files
+from lambdaml.errors import InputError, JobError
+from lambdaml.jobs.checking import parse_options
+from lambdaml.jobs.options import Options, flag
+from lambdaml.jobs.record import Record, new_token, sweep_key
+from lambdaml.jobs.rules import COUNT, WHOLE, convert, one_of
+from lambdaml.jobs.submit import generate_name
+from lambdaml.jobs.sweeps import SweepRecord, SweepSpec
+from lambdaml.stores import DurableStore, open_durable
+
+_VALIDATION = 0.2
+
+
+class Search(NamedTuple):
+    grid: Mapping[str, Any]
+    ranges: Mapping[str, Any]
+    trials: object = None
+    metric: object = None
+    concurrency: object = None
+
+
+class SweepEnding(NamedTuple):
+    result: SweepResult
+    interrupted: bool
+
+
+def sweep(
+    data: Any,
+    *,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    trials: int | None = None,
+    metric: str | None = None,
+    concurrency: int | None = None,
+    **options: Any,
+) -> SweepResult:
+    """Train with each point of ``grid``, or with ``trials`` seeded draws from it and ``ranges``, and rank the models.
+
+    The other options are ``train``'s. ``concurrency`` is the most workers at once. Calling it again with the
+    same ``name`` goes on where it was interrupted. Raises JobError only if every trial fails.
+    """
+    search = Search(grid or {}, ranges or {}, trials, metric, concurrency)
+    result, interrupted = run_sweep({"data": data, **options}, search, Observer())
+    if interrupted:
+        raise KeyboardInterrupt
+    if result.state == "failed":
+        raise JobError(explain_failure(result))
+    return result
+
+
+def explain_failure(result: SweepResult) -> str:
+    cause = result.warnings[-1] if result.warnings else f"{result.trials[0]['job']}: {result.trials[0]['reason']}"
+    return f"No trial of sweep {result.sweep} gave a score. {cause}"
+
+
+def run_sweep(given: Mapping[str, Any], search: Search, observer: Observer) -> SweepEnding:
+    seed = convert("seed (--seed)", given.get("seed") or 0, WHOLE)
+    trials = msgspec.json.decode(msgspec.json.encode(list_trials(search.grid, search.ranges, search.trials, seed)))
+    if given.get("validation") in (0, "0") or any(trial.get("validation") == 0 for trial in trials):
+        raise InputError("A sweep ranks its trials on validation rows. Hold some out, or leave out --validation.")
+    if twice := [name for name in trials[0] if given.get(name) is not None]:
+        raise InputError(f"{flag(twice[0])} is both given and searched. Leave one out.")
+    options, password, arrays = read_given(
+        {**given, "validation": given.get("validation") or _VALIDATION}, is_whole=False
+    )
+    if options.detach:
+        raise InputError("A sweep is run by this command, so it cannot detach. Leave out --detach.")
+    target = find_target(options.on, options.stack)
+    options = replace(options, store=options.store or target.store, channel=options.channel or target.channel)
+    check_before_start(target, options, password, observer)
+    assert options.store is not None
+    with open_durable(options.store) as store:
+        spec = SweepSpec(
+            name=options.name or generate_name(),
+            run=new_token(),
+            options=replace(options, name=None, out=None, store=store.url),
+            trials=trials,
+            metric=convert("metric (--metric)", search.metric, one_of(*METRICS)) if search.metric else None,
+            concurrency=_read_concurrency(search.concurrency),
+        )
+        record = _open(store, spec)
+        return _see_through(Trials(record, target, password, arrays, spec.concurrency, observer), options)
+
+
+def resume_sweep(record: SweepRecord, changes: Mapping[str, Any], observer: Observer) -> SweepEnding:
+    if refused := sorted(changes.keys() - {"out"}):
+        raise InputError(f"A sweep goes on with its own options. Leave out {flag(refused[0])}, or resume one trial.")
+    options = replace(record.spec.options, out=parse_options(changes)[0].out)
+    check_before_start(target := find_target(options.on, options.stack), options, None, observer)
+    return _see_through(Trials(record, target, None, {}, record.spec.concurrency, observer), options)
+
+
+def _read_concurrency(given: object) -> int | None:
+    return None if given is None else int(convert("concurrency (--concurrency)", given, COUNT))
+
+
+def _open(store: DurableStore, spec: SweepSpec) -> SweepRecord:
+    """A sweep none of whose trials could start is refused as a whole."""
+    refusals = []
+    for number in range(len(spec.trials)):
+        try:
+            options_of(SweepRecord(store, spec), number)
+            break
+        except InputError as error:
+            refusals.append(error)
+    else:
+        raise refusals[0]
+    if not spec.options.data.startswith("arrays:") and SweepRecord.find(store, spec.name) is None:
+        with Files() as files:
+            find_files(files, spec.options.data, spec.options.workers or 1)
+    if not Record.find(store, spec.name):
+        store.put_if_absent(sweep_key(spec.name), msgspec.json.encode(spec))
+    record = SweepRecord.find(store, spec.name)
+    if not record or (record.spec.options, record.spec.trials, record.spec.metric) != (
+        spec.options,
+        spec.trials,
+        spec.metric,
+    ):
+        raise InputError(
+            f"{spec.name!r} exists with other options. "
+            f"Choose another name, or free this one with `lambdaml clean {spec.name}`."
+        )
+    return record
+
+
+def _see_through(trials: Trials, options: Options) -> SweepEnding:
+    interrupted = trials.run()
+    result = standings(trials.sweep)
+    if options.out and result.best and not interrupted:
+        record = Record.open(trials.sweep.store, result.best.job)
+        copy_model(record, record.latest(), options.out)
+    return SweepEnding(result, interrupted)

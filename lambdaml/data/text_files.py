@@ -1,0 +1,121 @@
+"""Describing data that comes as text, or as Parquet, which is turned into text."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from lambdaml.data import packing, sniff
+from lambdaml.data.columns import Reading
+from lambdaml.data.files import Files
+from lambdaml.data.sample import Sample, count_title_rows, is_header, take_sample
+from lambdaml.data.source import DataFile, Layout, Source
+from lambdaml.data.vocabulary import warn_of_id
+from lambdaml.errors import InputError
+from lambdaml.stores.pool import RequestPool
+
+_PART_BYTES = 4 << 10  # of each further file, to see how it begins
+_PARALLEL_FILES = 8
+
+
+def describe_text(files: Files, source: Source, reading: Reading) -> Source:
+    with RequestPool(_PARALLEL_FILES) as pool:
+        plain, heads = zip(*pool.each(partial(_open, files), source.files), strict=True)
+    if not (filled := [file for file, head in zip(plain, heads, strict=True) if head.strip()]):
+        raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
+    layouts = {at: Layout(newline="\r") for at, head in enumerate(heads) if sniff.newline_of(head) == "\r"}
+    source = replace(source, files=list(plain), layouts=layouts)
+    head = sniff.read_head(files, filled[0])
+    lines, later = head.splitlines(), sniff.later_lines(files, filled, len(head))
+    is_parquet = filled[0].origin is not None and packing.kind_of(files, filled[0].origin) == "parquet"
+    if (
+        is_parquet
+        or reading.format not in (None, "libsvm")
+        or not (reading.format or sniff.looks_like_libsvm(lines + later))
+    ):
+        delimiter = "," if is_parquet else "\t" if reading.format == "tsv" else sniff.find_delimiter(lines)
+        source = replace(source, format="csv", delimiter=delimiter)
+        sample = _sample(files, source, reading, filled[0], lines, later, is_parquet=is_parquet)
+        return _describe_table(
+            source, reading, sample, [head if f == filled[0] else h for f, h in zip(plain, heads, strict=True)]
+        )
+    if reading.schema is None and (reading.label is not None or reading.drop or reading.categorical):
+        raise InputError(f"--label, --drop and --categorical choose columns of a table, but {source.name} is LIBSVM.")
+    return source
+
+
+def _open(files: Files, file: DataFile) -> tuple[DataFile, bytes]:
+    """The file as plain text, and how it begins."""
+    file = packing.as_text(files, file) if file.size else file
+    return file, sniff.read_head(files, file, _PART_BYTES, 8) if file.size else b""
+
+
+def _sample(
+    files: Files,
+    source: Source,
+    reading: Reading,
+    file: DataFile,
+    lines: list[bytes],
+    later: list[bytes],
+    *,
+    is_parquet: bool,
+) -> Sample:
+    if not (rows := sniff.sample_rows(lines, source.delimiter)):
+        raise InputError(f"{file.name} has no rows that can be read. It should be LIBSVM, CSV, TSV, .npy or Parquet.")
+    # Away from the start, a line break may lie inside a cell.
+    later = [line for line in later if line.count(b'"') % 2 == 0]
+    width = sniff.usual_width(rows)
+    more = [row for row in sniff.sample_rows(later, source.delimiter) if len(row[1]) == width or len(rows) < 3]
+    if not is_parquet:
+        return take_sample(file.name, rows, more, source.delimiter, reading.schema.columns if reading.schema else None)
+    from lambdaml.data.parquet import text_columns
+
+    assert file.origin is not None
+    header, body = rows[0][1], [cells for _, cells in [*rows[1:], *more] if len(cells) == len(rows[0][1])]
+    return Sample(file.name, len(header), header, body, text=text_columns(files, file.origin))
+
+
+def _describe_table(source: Source, reading: Reading, sample: Sample, heads: list[bytes]) -> Source:
+    if not sample.rows and len(source.files) == 1:
+        raise InputError(f"{source.name} has a header and no rows. Name a file with rows in it.")
+    layouts = dict(source.layouts)
+    for at, head in enumerate(heads):
+        if title := _title_lines(source, source.files[at], head, sample):
+            start = sum(map(len, head.splitlines(keepends=True)[:title]))
+            layouts[at] = replace(source.layout_of(at), start=start, lines=title)
+    columns, notes = reading.lay_out(sample, reading.labels)
+    if sample.first_line and any(heads[0].splitlines()[: sample.first_line]):
+        notes.append(f"What stands above line {sample.first_line + 1} of {sample.name} is a title, and is skipped.")
+    if sample.decimal_comma:
+        notes.append(f"Commas in the numbers of {source.name} are read as decimal points.")
+    if sample.header and sample.header[-1] == str(sample.count - 1):
+        notes.append(f"The first row of {sample.name} numbers the columns, and is taken for a header.")
+    ids = [column for column in columns.features if reading.schema is None and sample.counts_rows(column)]
+    return replace(
+        source,
+        layouts=layouts,
+        decimal_comma=sample.decimal_comma,
+        trailing_delimiter=sample.is_padded,
+        columns=columns,
+        width=len(columns.features),
+        notes=notes,
+        warnings=[warn_of_id(sample.title(column)) for column in ids if column not in columns.text],
+    )
+
+
+def _title_lines(source: Source, file: DataFile, head: bytes, sample: Sample) -> int:
+    """How many lines stand above a file's table. One whose header is not the first file's is refused."""
+    if not (rows := sniff.sample_rows(head.splitlines(), source.delimiter)):
+        return 0
+    if file.name == sample.name:
+        return sample.first_line
+    width = sniff.usual_width(rows) if sample.is_padded else sample.count
+    line, first = rows[count_title_rows(rows, width, sample.rows, sample.header)]
+    if sample.header and first[: sample.count] == sample.header and not any(first[sample.count :]):
+        return line
+    if is_header(first, sample.rows) and (sample.header or len(sample.text) < sample.count):
+        theirs = ", ".join(sample.header[:30]) if sample.header else "no header"
+        raise InputError(
+            f"{file.name}, line {line + 1}: its columns are {', '.join(first[:30])}, but {sample.name} has {theirs}. "
+            "Give every part the same columns, in the same order."
+        )
+    return 0

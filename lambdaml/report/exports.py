@@ -1,0 +1,63 @@
+"""The history as data."""
+
+import csv
+import io
+import json
+from typing import Any
+
+from lambdaml.client.history import read_history
+from lambdaml.client.leaderboard import standings
+from lambdaml.jobs.prices import itemise
+from lambdaml.jobs.record import Record
+from lambdaml.jobs.result import result_of
+from lambdaml.jobs.sweeps import SweepRecord
+from lambdaml.jobs.verdict import add_counts
+
+Document = dict[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def job_document(record: Record) -> Document:
+    marker = record.latest()
+    beats = record.heartbeats(marker.generation, range(marker.workers)) if marker.state == "running" else {}
+    counts = add_counts(marker, beats.values())
+    cost = [
+        {"item": name, "count": counts[name], "cost_usd": usd} for name, usd in itemise(counts, record.prices()).items()
+    ]
+    return {"result": result_of(record, marker, beats).to_dict(), **read_history(record)._asdict(), "cost": cost}
+
+
+def sweep_document(sweep: SweepRecord) -> Document:
+    records = filter(None, map(sweep.trial, range(len(sweep.spec.trials))))
+    return {"result": standings(sweep).to_dict(), "jobs": {record.name: job_document(record) for record in records}}
+
+
+def _rows(job: Document, about: Document) -> list[Document]:
+    result = job["result"]
+    events = [{"seconds": each["seconds"], "event": each["reason"]} for each in job["restarts"]]
+    events += [{"seconds": result["seconds"], "event": result["reason"]}] * (result["state"] != "running")
+    return [about | row for row in sorted(job["progress"] + events, key=lambda row: row["seconds"])]
+
+
+def to_json(document: Document) -> str:
+    return json.dumps(document, indent=2)
+
+
+def to_csv(document: Document) -> str:
+    """A row for each point of progress and each event."""
+    if "jobs" in document:
+        trials = (trial for trial in document["result"]["trials"] if trial["job"] in document["jobs"])
+        rows = [row for t in trials for row in _rows(document["jobs"][t["job"]], {"job": t["job"], **t["options"]})]
+    else:
+        rows = _rows(document, {"job": document["result"]["job"]})
+    names = sorted(dict.fromkeys(name for row in rows for name in row), key=lambda name: name == "event")
+    writer = csv.DictWriter(text := io.StringIO(), names or ["job"], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

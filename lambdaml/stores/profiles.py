@@ -1,0 +1,18 @@
+"""How to use each kind of store. They stand here so that ``plan`` can read them without the clients."""
+
+from lambdaml.stores.base import KIB, MIB, Profile
+
+DYNAMODB_ITEM_BYTES = 350_000  # an item may have 400 KB
+
+FOLDER = Profile(shortest_poll=0.00005, longest_poll=0.01)
+S3 = Profile(split_bytes=2 * MIB, segment_bytes=8 * MIB, shortest_poll=0.004, longest_poll=0.5)
+REDIS = Profile(wave_bytes=256 * MIB, volatile=True)
+DYNAMODB = Profile(segment_bytes=DYNAMODB_ITEM_BYTES - KIB, shortest_poll=0.002, longest_poll=0.25)
+
+
+def memcached(capacity: int) -> Profile:
+    return Profile(segment_bytes=500_000, wave_bytes=capacity // 8, volatile=True)
+
+
+def thrift(capacity: int) -> Profile:
+    return Profile(wave_bytes=capacity // 4, volatile=True, sums=True)

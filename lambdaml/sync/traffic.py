@@ -1,0 +1,90 @@
+"""The requests of an all-reduce, found by running the patterns themselves on a mailbox that only takes notes."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lambdaml.stores.base import Profile
+from lambdaml.sync import patterns
+from lambdaml.sync.choice import choose, sums_on_server, wave_bytes
+from lambdaml.sync.mailbox import HEADER_BYTES, Letter, Payload
+
+
+class Step(NamedTuple):
+    """One batch of parallel requests."""
+
+    is_write: bool
+    letters: Sequence[Letter]
+    in_background: bool = False
+
+
+class Wave(NamedTuple):
+    steps: list[list[Step]]  # of each rank
+    sizes: dict[Letter, int]
+
+
+class Traffic(NamedTuple):
+    """Of all ranks together. Reads that find nothing yet are not among them."""
+
+    writes: int
+    reads: int
+    bytes_written: int
+    bytes_read: int
+
+
+class _Notes:
+    def __init__(self, rank: int, workers: int, profile: Profile, whole: Payload, sizes: dict[Letter, int]) -> None:
+        self.rank, self.workers, self.store = rank, workers, SimpleNamespace(profile=profile)
+        self.steps: list[Step] = []
+        self._whole, self._sizes = whole, sizes
+
+    def send(self, payloads: Mapping[str, Payload], *, background: bool = False) -> None:
+        self._sizes |= {(self.rank, tag): HEADER_BYTES + len(payload) for tag, payload in payloads.items()}
+        self.steps.append(Step(True, [(self.rank, tag) for tag in payloads], background))
+
+    def receive(self, letters: Sequence[Letter], blame: object = None) -> list[Payload]:
+        self.steps.append(Step(False, letters))
+        return [self._whole] * len(letters)
+
+    def __setitem__(self, where: object, values: object) -> None:
+        """It also stands for the result."""
+
+
+def _shortest(parts: Sequence[Payload]) -> Payload:
+    return min(parts, key=len)
+
+
+def _rehearse(values: int, itemsize: int, workers: int, pattern: str, profile: Profile) -> Wave:
+    flat, wave = np.zeros(values, f"u{itemsize}"), Wave([], {})  # whose pages are never touched
+    chosen, whole = choose(pattern, flat.nbytes, workers, profile), patterns.as_bytes(flat)
+    for rank in range(workers):
+        notes: Any = _Notes(rank, workers, profile, whole, wave.sizes)
+        if sums_on_server(pattern, profile):
+            notes.send({"part": whole})
+            notes.receive([(workers - 1, "part")])  # the sum, which is there once the last part is
+        elif chosen == "segmented":
+            patterns.segmented(notes, flat, lambda position: _shortest, notes)
+        else:
+            patterns.combine(notes, chosen, whole, _shortest)
+        wave.steps.append([step for step in notes.steps if step.letters])
+    return wave
+
+
+@lru_cache(maxsize=64)
+def waves_of(values: int, itemsize: int, workers: int, pattern: str, profile: Profile) -> list[tuple[int, Wave]]:
+    """The rounds of one all-reduce, each beside how often it comes."""
+    step = max(1, wave_bytes(workers, profile) // itemsize)
+    counts = [(values // step, step), (bool(values % step), values % step)] if workers > 1 else []
+    return [(count, _rehearse(size, itemsize, workers, pattern, profile)) for count, size in counts if count]
+
+
+def count_traffic(waves: Sequence[tuple[int, Wave]]) -> Traffic:
+    totals = [0, 0, 0, 0]
+    for count, wave in waves:
+        for step in (step for steps in wave.steps for step in steps):
+            totals[not step.is_write] += count * len(step.letters)
+            totals[2 + (not step.is_write)] += count * sum(wave.sizes[letter] for letter in step.letters)
+    return Traffic(*totals)

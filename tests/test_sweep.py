@@ -1,0 +1,122 @@
+import signal
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+
+import lambdaml
+from lambdaml.client.search import list_trials
+from lambdaml.jobs.record import Record
+from lambdaml.stores import open_durable
+from tests.support import data
+from tests.support.channels import keys_in
+from tests.support.gang import cli, cli_json, workers_of
+from tests.support.servers import wait_until
+
+X, Y = data.classification(1500, classes=3)
+
+
+def test_the_winner_equals_its_options_alone_the_data_is_parsed_once_and_failures_do_not_end_it():
+    path, shared = data.write_libsvm("rows", X, Y), ("--epochs", 2, "--workers", 2, "--validation", 0.2)
+    grid = "--grid", "lr=1e-4,0.3,1e300", "--grid", "algorithm=model-avg,newton"
+    result = cli_json("sweep", path, *grid, *shared, "--concurrency", 4, "--name", "s", "--out", "best")
+    assert [trial["job"] for trial in result["trials"][:2]] == ["s-3", "s-1"]
+    assert [trial["state"] for trial in result["trials"]] == ["succeeded"] * 2 + ["failed"] * 4
+    assert {"NaN", "apply"} <= set(" ".join(trial["reason"] for trial in result["trials"]).split())
+
+    alone = cli_json("train", path, "--lr", 0.3, "--algorithm", "model-avg", *shared)
+    assert Path(alone["model"]).read_bytes() == Path("best").read_bytes()
+    assert result["trials"][0]["score"] == alone["metrics"]["validation"]["loss"]
+    assert [cli("logs", f"s-{number}").stdout.count("Parsed") for number in (1, 3)] == [2, 0]
+    assert cli_json("status", "s") == result
+    assert "is a sweep" in cli("train", path, "--name", "s", status=2).stderr
+    assert "other options" in cli("sweep", path, "--grid", "l2=1,2", "--name", "s", status=2).stderr
+    cli("clean", "s", "--all")
+    assert all(alone["job"] in key for key in keys_in(".lambdaml"))
+
+
+def test_trials_run_side_by_side_within_the_limit(job, monkeypatch):
+    job.script.set(pace=0.25)
+    for name, value in job.script.environment.items():
+        monkeypatch.setenv(name, value)
+    result = lambdaml.sweep((X, Y), grid={"model": ["logistic", "svm"], "l2": [10, 1e-3]}, concurrency=2, workers=1)
+    assert (result.metric, result.trials[0]["options"]["l2"]) == ("accuracy", 1e-3)
+    assert result.best.metrics["validation"]["accuracy"] == max(trial["score"] for trial in result.trials)
+    records = [Record.open(open_durable(result.store), trial["job"]) for trial in result.trials]
+    moments = sorted(pair for record in records for pair in ((record.spec.created, 1), (record.latest().time, -1)))
+    assert max(accumulate(change for _, change in moments)) == 2
+    assert len(list(Path(result.store).rglob("values.npy"))) == 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed with its worker"])
+def test_an_interrupted_sweep_resumes(job, how):
+    job.script.set({"do": "note", "at": "step 3", "times": 2}, pace=0.1)
+    options = {"algorithm": "grad-avg", "epochs": 4, "batch_size": 100, "workers": 1}
+    process = job.spawn(
+        "sweep", job.path, "--name", "job", "--grid", "lr=0.01,0.3,0.001", "--concurrency", 1, **options
+    )
+    wait_until(lambda: len(job.script.firings()) == 2, 60)
+    process.send_signal(how)
+    assert process.wait(60) == (3 if how == signal.SIGINT else -how)
+    for worker in workers_of(job.store) if how == signal.SIGKILL else ():
+        worker.kill()
+    wait_until(lambda: not workers_of(job.store))
+    before = job.do("status")
+    assert (before["state"], before["trials"][-1]["state"]) == ("stopped", "waiting")
+
+    job.script.set()
+    after = job.do("resume")
+    assert (after["state"], after["best"]["job"], after["best"]["generations"]) == ("succeeded", "job-2", 2)
+    assert before["trials"][0] in after["trials"]
+    alone = lambdaml.train(job.path, lr=0.3, validation=0.2, **options)
+    assert Path(after["model"]).read_bytes() == Path(alone.model).read_bytes()
+
+
+def test_a_sweep_on_lambda_uploads_once_and_keeps_to_the_quota(make_lambda):
+    service = make_lambda(concurrency=8)
+    result = lambdaml.sweep(data.write_csv("rows.csv", X, Y), grid={"l2": [1, 1e-2, 1e-4]}, on="lambda", workers=2)
+    assert [trial["state"] for trial in result.trials] == ["succeeded"] * 3
+    assert result.cost_usd == pytest.approx(sum(trial["cost_usd"] for trial in result.trials))
+    assert sum(key.endswith("rows.csv") for key in keys_in(service.store)) == 1
+
+
+def test_a_random_search_is_seeded_and_keeps_to_its_ranges():
+    def draw(seed):
+        return list_trials({"optimizer": "sgd,adam"}, {"lr": "1e-4:1", "batch-size": (10, 12)}, 400, seed)
+
+    trials = draw(1)
+    assert trials == draw(1) != draw(2)
+    assert len(set(map(repr, trials))) == 400
+    assert {(trial["optimizer"], trial["batch_size"]) for trial in trials} == {
+        (o, b) for o in ("sgd", "adam") for b in (10, 11, 12)
+    }
+    assert 160 < sum(1e-4 <= trial["lr"] < 1e-2 for trial in trials) < 240
+    assert len(list_trials({}, {"epochs": (1, 3)}, 10, 0)) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({}, "something to vary"),
+        ({"grid": {"lrr": [1]}}, "Did you mean 'lr'"),
+        ({"grid": {"l2": [1, "x"]}}, "must be a number"),
+        ({"grid": {"store": ["a"]}}, "the same store"),
+        ({"grid": {"l2": [1]}, "l2": 2}, "both given and searched"),
+        ({"grid": {"lr": [1, 2]}, "algorithm": "newton"}, "does not apply to newton"),
+        ({"grid": {"channel": ["redis://:hunter2@host"]}}, "would keep the password"),
+        ({"ranges": {"l2": (1, 2)}}, "--trials"),
+        ({"ranges": {"model": "a:b"}, "trials": 2}, "Use --grid"),
+        ({"grid": {"l2": [1]}, "validation": 0}, "Hold some out"),
+        ({"grid": {"l2": [1]}}, "No data at"),
+    ],
+)
+def test_a_search_that_cannot_work_is_refused_at_once(settings, complaint):
+    with pytest.raises(lambdaml.InputError, match=complaint):
+        lambdaml.sweep("absent", **settings)
+    assert keys_in(".lambdaml") == []
+
+
+def test_a_sweep_whose_trials_all_fail_says_why():
+    Path("rows").write_text("1 1:1\n0 1:x\n")
+    with pytest.raises(lambdaml.JobError, match="line 2"):
+        lambdaml.sweep("rows", grid={"l2": [1, 2]})
