@@ -25,11 +25,10 @@ format: .venv/dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
+# Needs Debian's liblinear-tools and thrift-compiler.
 bench: .venv/dev
-	$(BIN)/python -m benchmarks.file_to_model
-	$(BIN)/python -m benchmarks.recovery
-	$(BIN)/python -m benchmarks.parameter_server
-	$(BIN)/python -m benchmarks.straggler
+	scripts/install-servers.sh
+	$(BIN)/python -m benchmarks
 
 # Needs Thrift's compiler, such as Debian's thrift-compiler.
 thrift:

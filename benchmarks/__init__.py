@@ -1,1 +1,1 @@
-"""Speed and memory, measured side by side with a peer in one run. They are not tests."""
+"""Benchmarks. Each module writes its figures into the docs; ``python -m benchmarks`` runs them all."""

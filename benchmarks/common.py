@@ -1,13 +1,9 @@
 """Generated data and timing, for all benchmarks."""
 
 import json
-import os
-import platform
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +39,14 @@ def write_sparse_libsvm(path: Path, rows: int, features: int, nonzeros: int) -> 
             y = (values * weights[columns]).sum(axis=1) + random.logistic(size=shape[0]) > 0
             pairs = np.stack((columns, values), axis=2).reshape(shape[0], -1)
             file.writelines(line % (label, *row) for label, row in zip(y.tolist(), pairs.tolist(), strict=True))
+    return path
+
+
+def as_csv(libsvm: Path) -> Path:
+    """Of a dense file."""
+    lines = (line.split() for line in libsvm.read_text().splitlines())
+    path = libsvm.with_suffix(".csv")
+    path.write_text("".join(",".join(cell.rpartition(":")[2] for cell in line) + "\n" for line in lines))
     return path
 
 
@@ -89,17 +93,3 @@ def phases(result: dict, *, training_only: bool = False) -> dict[str, float]:
     spans = read_history(_record(result)).timeline
     spans = [span for span in spans if not (training_only and (span["load"] or span["save"]))]
     return {phase: sum(span[phase] for span in spans) / result["workers"] for phase in PHASES}
-
-
-def machine() -> str:
-    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, NumPy {np.__version__}"
-
-
-@contextmanager
-def parameter_server() -> Iterator[str]:
-    command = [sys.executable, "-m", "lambdaml", "serve", "--port", "0", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        try:
-            yield json.loads(server.stdout.readline())["url"]
-        finally:
-            server.terminate()

@@ -1,40 +1,77 @@
-"""From a 1M x 28 LIBSVM file to a saved model, beside scikit-learn. Whole processes, interleaved."""
+"""From a LIBSVM file to a model within 1e-4 of the optimum, beside scikit-learn and LIBLINEAR. Whole processes."""
 
+import subprocess
 import tempfile
+import warnings
 from pathlib import Path
-from statistics import median
 
-from benchmarks.common import machine, timed, timed_train, write_dense_libsvm
-
-ROWS, FEATURES, WORKERS, REPEATS = 1_000_000, 28, 2, 5
-
-PEER = """
-import sys
 import numpy as np
 from sklearn.datasets import load_svmlight_file
 from sklearn.linear_model import LogisticRegression
 
-X, y = load_svmlight_file(sys.argv[1])
-model = LogisticRegression().fit(X, y)
+import lambdaml
+from benchmarks.common import timed, timed_train, write_dense_libsvm, write_sparse_libsvm
+from benchmarks.page import Comparison, medians, publish_comparisons, stopwatch
+
+GAP, REPEATS = 1e-4, 3
+
+PEER = """
+import sys, warnings
+import numpy as np
+from sklearn.datasets import load_svmlight_file
+from sklearn.linear_model import LogisticRegression
+
+warnings.simplefilter("ignore")
+model = LogisticRegression(tol=0, max_iter=int(sys.argv[3])).fit(*load_svmlight_file(sys.argv[1]))
 np.savez(sys.argv[2], weight=model.coef_, bias=model.intercept_)
-print(np.logaddexp(0, (1 - 2 * y) * model.decision_function(X)).mean() + (model.coef_**2).sum() / (2 * len(y)))
 """
+
+
+class Problem:
+    def __init__(self, path: Path) -> None:
+        self.path, (self.X, self.y) = path, load_svmlight_file(path)
+        self.target = (1 + GAP) * self.fitted_by_peer(300, 1e-9)
+
+    def objective(self, weight: np.ndarray, bias: float) -> float:
+        return np.logaddexp(0, (1 - 2 * self.y) * (self.X @ weight + bias)).mean() + weight @ weight / (2 * len(self.y))
+
+    def fitted_by_peer(self, iterations: int, tol: float = 0) -> float:
+        with warnings.catch_warnings(action="ignore"):
+            model = LogisticRegression(tol=tol, max_iter=iterations).fit(self.X, self.y)
+        return self.objective(model.coef_[0], model.intercept_[0])
+
+    def race(self, *options: object, others: tuple = ()) -> list[float]:
+        """scikit-learn is given the fewest iterations that reach the target."""
+        iterations = next(count for count in range(2, 300) if self.fitted_by_peer(count) <= self.target)
+        out = self.path.with_name("model")
+        times = medians(
+            REPEATS,
+            lambda: timed_train(self.path, "--workers", 2, "--out", out, *options)[0],
+            lambda: timed("-c", PEER, self.path, out.with_name("peer.npz"), iterations)[0],
+            *others,
+        )
+        model = lambdaml.load(out)
+        assert self.objective(model.weight[0], model.bias[0]) <= self.target
+        return times
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        data = write_dense_libsvm(Path(folder, "data.svm"), ROWS, FEATURES)
-        print(f"{machine()}; {data.stat().st_size / 1e6:.0f} MB; medians of {REPEATS}")
-        ours, peers = [], []
-        for _ in range(REPEATS):
-            ours.append(timed_train(data, "--workers", WORKERS, "--out", Path(folder, "model.safetensors")))
-            peers.append(timed("-c", PEER, data, Path(folder, "model.npz")))
-    our_seconds, peer_seconds = (median(seconds for seconds, _ in runs) for runs in (ours, peers))
-    peak = max(rank["peak_mb"] for _, result in ours for rank in result["ranks"]) * 2**20 / 1e6
-    print(f"LambdaML      {our_seconds:6.2f} s  objective {ours[0][1]['objective']:.8f}")
-    print(f"scikit-learn  {peer_seconds:6.2f} s  objective {float(peers[0][1]):.8f}")
-    print(f"speed-up      {peer_seconds / our_seconds:6.2f}")
-    print(f"a worker's peak memory: {peak:.0f} MB, beside a shard of {4 * ROWS * FEATURES / WORKERS / 1e6:.0f} MB")
+        dense, saved = Problem(write_dense_libsvm(Path(folder, "data"), 1_000_000)), Path(folder, "liblinear")
+        command = ["liblinear-train", "-q", "-s", "0", "-B", "1", dense.path, saved]
+        ours, sklearn, liblinear = dense.race(others=(stopwatch(lambda: subprocess.run(command, check=True)),))
+        *weight, bias = map(float, saved.read_text().partition("\nw\n")[2].split())
+        assert min(dense.objective(sign * np.array(weight), sign * bias) for sign in (1, -1)) <= dense.target
+        sparse = Problem(write_sparse_libsvm(Path(folder, "data"), 500_000, 50_000, 75))
+        ours_sparse, sklearn_sparse = sparse.race("--target-loss", sparse.target)
+    publish_comparisons(
+        "file_to_model",
+        [
+            Comparison("1M x 28 to a model", ours, "scikit-learn", sklearn, 5),
+            Comparison("1M x 28 to a model", ours, "`liblinear-train`", liblinear, 2.5),
+            Comparison("sparse file to a model", ours_sparse, "scikit-learn", sklearn_sparse, 3),
+        ],
+    )
 
 
 if __name__ == "__main__":

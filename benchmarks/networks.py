@@ -4,14 +4,14 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
 from benchmarks import services
 from benchmarks.common import timed_train, training_seconds
-from benchmarks.page import publish, table
+from benchmarks.page import Comparison, medians, publish_comparisons
 
 ROWS, BATCH, WORKERS, EPOCHS, REPEATS = 12_800, 64, 2, 2, 3
 
@@ -23,7 +23,7 @@ from lambdaml.models.architectures import cnn
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", init_method=f"file://{{folder}}/meeting", rank=rank, world_size={WORKERS})
 X, y = (torch.from_numpy(np.load(f"{{folder}}/{{name}}.npy")[rank::{WORKERS}]) for name in "Xy")
-model = torch.nn.parallel.DistributedDataParallel(cnn((28, 28), 10))
+model = torch.nn.parallel.DistributedDataParallel(cnn((28, 28), 10), gradient_as_bucket_view=True)
 optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
 dist.barrier()
 started = time.perf_counter()
@@ -41,7 +41,9 @@ def gloo(folder: str) -> float:
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     Path(folder, "meeting").unlink(missing_ok=True)
     ranks = [
-        subprocess.Popen([sys.executable, "-c", PEER, folder, str(rank)], env=environment, stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [sys.executable, "-Wignore", "-c", PEER, folder, str(rank)], env=environment, stdout=subprocess.PIPE
+        )
         for rank in range(WORKERS)
     ]
     return max(float(rank.communicate(timeout=600)[0]) for rank in ranks)
@@ -58,13 +60,15 @@ def main() -> None:
         random = np.random.default_rng(0)
         np.save(f"{folder}/X.npy", random.integers(0, 256, (ROWS, 28, 28), np.uint8))
         np.save(f"{folder}/y.npy", random.integers(0, 10, ROWS))
-        runs = [(gloo(folder), ours(folder, "grad-avg", redis), ours(folder, "model-avg", s3)) for _ in range(REPEATS)]
-    rates = [ROWS * EPOCHS / median(seconds) for seconds in zip(*runs, strict=True)]
-    names = "DDP on gloo", "`grad-avg` over Redis", "`model-avg` over S3"
-    rows = zip(names, rates, ("", "0.9", "1.0"), strict=True)
-    header = "", "images a second", "ratio", "target"
-    publish(
-        "networks", table(header, ((name, f"{rate:,.0f}", f"{rate / rates[0]:.2f}", goal) for name, rate, goal in rows))
+        timers = partial(gloo, folder), partial(ours, folder, "grad-avg", redis), partial(ours, folder, "model-avg", s3)
+        peer, by_gradients, by_models = medians(REPEATS, *timers)
+    work = f"{ROWS * EPOCHS:,} images"
+    publish_comparisons(
+        "networks",
+        [
+            Comparison(f"{work}, `grad-avg` over Redis", by_gradients, "DDP on gloo", peer, 0.9),
+            Comparison(f"{work}, `model-avg` over S3", by_models, "DDP on gloo", peer, 1.0),
+        ],
     )
 
 

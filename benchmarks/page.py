@@ -3,9 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,3 +49,47 @@ def figure(**settings: Any) -> tuple[Any, Any]:
 def save(plot: Any, name: str) -> None:
     (DOCS / "images").mkdir(exist_ok=True)
     plot.savefig(DOCS / "images" / name, dpi=110)
+
+
+class Comparison(NamedTuple):
+    """``least_ratio`` is the target for the peer's time over ours."""
+
+    work: str
+    ours: float
+    peer: str
+    theirs: float
+    least_ratio: float
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def publish_comparisons(section: str, comparisons: Iterable[Comparison]) -> None:
+    rows = [
+        (
+            work,
+            duration(ours),
+            peer,
+            duration(theirs),
+            f"{theirs / ours:.2f}",
+            f"{least:.2f}",
+            "yes" if theirs / ours >= least else "**no**",
+        )
+        for work, ours, peer, theirs, least in comparisons
+    ]
+    publish(section, table(("work", "LambdaML", "beside", "its time", "speed ratio", "target", "met"), rows))
+
+
+def medians(repeats: int, *timers: Callable[[], float]) -> list[float]:
+    """Interleaved, so that the machine's moods fall on all alike."""
+    return [median(times) for times in zip(*([timer() for timer in timers] for _ in range(repeats)), strict=True)]
+
+
+def stopwatch(work: Callable[[], object]) -> Callable[[], float]:
+    def timer() -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+    return timer

@@ -13,7 +13,8 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.common import machine, parameter_server
+from benchmarks import services
+from benchmarks.page import duration, publish, table
 from lambdaml import ParameterClient
 from lambdaml.rpc.wire import protocol_over
 
@@ -47,7 +48,7 @@ def main() -> None:
         sys.path.insert(0, generated)
         Process(target=serve_lists, args=(listener, generated), daemon=True).start()
         peer = import_module("lists.Lists").Client(protocol_over(socket.create_connection(listener.getsockname())))
-        with parameter_server() as url, ParameterClient(url, job="bench") as client:
+        with services.cache("thrift") as url, ParameterClient(url, job="bench") as client:
             client.register("w", np.zeros(SIZE, np.float32))
             ours, lists = [], []
             for _ in range(REPEATS):
@@ -60,9 +61,8 @@ def main() -> None:
                 ours.append(middle - started)
                 lists.append(time.perf_counter() - middle)
     np.testing.assert_array_equal(model, same)
-    print(f"{machine()}; medians of {REPEATS}")
-    binary, listed = 1e3 * median(ours), 1e3 * median(lists)
-    print(f"binary {binary:.1f} ms, list<double> {listed:.0f} ms: {listed / binary:.1f}x")
+    rows = [("`binary`", duration(median(ours))), ("`list<double>`", duration(median(lists)))]
+    publish("parameter_server", table(("tensor sent as", "time"), rows))
 
 
 if __name__ == "__main__":

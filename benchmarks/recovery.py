@@ -6,22 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import machine, timed_train, write_dense_libsvm
+from benchmarks.common import timed_train, write_dense_arrays
+from benchmarks.page import publish, table
 
-REPEATS = 5
+REPEATS = 3
 JOB = "--workers", 2, "--algorithm", "grad-avg", "--batch-size", 2000
 
-# The product has no switch for this. Python runs the file first in each worker.
-UNPROTECTED = """
-import sys
-if any(word.endswith("_local_worker.py") for word in sys.orig_argv):
-    from lambdaml.worker import monitor, pace, trainer
-    monitor.Monitor._run = lambda self: None
-    pace.Pace.signals = lambda self: 0
-    trainer.Trainer.checkpoint = lambda self, *_, **__: None
-"""
-
-# Adds up a worker's time in checkpoints, signals and the monitor's thread, as if all of it held training up.
+# Python runs this first in each worker. It adds up the time in checkpoints, signals and the monitor's thread.
 ACCOUNTED = """
 import os, sys, time
 if any(word.endswith("_local_worker.py") for word in sys.orig_argv):
@@ -67,27 +58,25 @@ def last_spent(data: Path) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        data = write_dense_libsvm(Path(folder, "data.svm"), 1_000_000)
-        print(f"{machine()}; grad-avg on 1M x 28, 2 workers")
-        options = "--epochs", 40, "--checkpoint-every", 5
-        shares, differences = [], []
-        for repeat in range(REPEATS):
-            order = (ACCOUNTED, UNPROTECTED) if repeat % 2 else (UNPROTECTED, ACCOUNTED)
-            seconds = {patch: train_with(patch, data, *options)[0] for patch in order}
-            shares.append(100 * last_spent(data) / seconds[ACCOUNTED])
-            differences.append(100 * (seconds[ACCOUNTED] / seconds[UNPROTECTED] - 1))
-        print(f"a job of about {seconds[ACCOUNTED]:.0f} s with a checkpoint every 5 s, {REPEATS} times")
-        for title, values in (("time inside fault tolerance", shares), ("longer than without it", differences)):
-            print(f"{title}: median {median(values):.1f}%, from {min(values):.1f}% to {max(values):.1f}%")
+        data = write_dense_arrays(Path(folder), 1_000_000)
 
-        whole, _ = train_with(ACCOUNTED, data, "--epochs", 10**6, "--max-time", 70)
-        print(f"with the default options, in a job of {whole:.0f} s: {100 * last_spent(data) / whole:.1f}% inside it")
+        def share(seconds: int, *options: object) -> float:
+            whole = train_with(ACCOUNTED, data, "--epochs", 10**6, "--max-time", seconds, *options)[0]
+            return last_spent(data) / whole
 
-        train_with(STOPWATCH, data, "--epochs", 100, "--lifetime", 6)
+        long, short = share(70), median(share(10, "--checkpoint-every", 5) for _ in range(REPEATS))
+        train_with(STOPWATCH, data, "--epochs", 10**6, "--max-time", 25, "--lifetime", 6)
         steps = [line.split() for line in Path(folder, "steps").read_text().splitlines()]
-        gaps = [float(b[1]) - float(a[1]) for a, b in pairwise(steps) if a[0] != b[0]]
-        print(f"hand-over, from one generation's last step to the next's first: median {median(gaps):.2f} s, ", end="")
-        print(f"longest {max(gaps):.2f} s of {len(gaps)}")
+    gaps = [float(b[1]) - float(a[1]) for a, b in pairwise(steps) if a[0] != b[0]]
+    rows = [
+        ("share of a 70 s job, with the default options", f"{long:.1%}"),
+        ("share of a 10 s job, with a checkpoint every 5 s", f"{short:.1%}"),
+        (
+            "a hand-over, from one gang's last step to the next's first",
+            f"{median(gaps):.2f} s (longest {max(gaps):.2f})",
+        ),
+    ]
+    publish("recovery", table(("", "cost"), rows))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import timed_train, write_dense_libsvm, write_sparse_libsvm
+from benchmarks.common import as_csv, timed_train, write_dense_libsvm, write_sparse_libsvm
 from benchmarks.page import publish, table
 
 ROWS_IN_100_MB = 300_000
@@ -26,9 +26,7 @@ def repeated(seed: Path, times: int) -> Path:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        libsvm, csv = write_dense_libsvm(Path(folder, "seed.svm"), ROWS_IN_100_MB), Path(folder, "seed.csv")
-        lines = (line.split() for line in libsvm.read_text().splitlines())
-        csv.write_text("".join(",".join(cell.rpartition(":")[2] for cell in line) + "\n" for line in lines))
+        csv = as_csv(libsvm := write_dense_libsvm(Path(folder, "seed.svm"), ROWS_IN_100_MB))
         rows = [measure("LIBSVM, 28 features", repeated(libsvm, times)) for times in (1, 3, 10)]
         rows += [measure("CSV, 28 features", repeated(csv, times)) for times in (1, 4, 13)]
         for count in (100_000, 400_000):

@@ -2,10 +2,12 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
-from statistics import median
 
-from benchmarks.common import machine, parameter_server, timed_train, write_dense_libsvm
+from benchmarks import services
+from benchmarks.common import timed_train, write_dense_libsvm
+from benchmarks.page import medians, publish, table
 
 WORKERS, REPEATS = 4, 3
 
@@ -21,19 +23,23 @@ if any(word.endswith("_local_worker.py") for word in sys.orig_argv):
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, parameter_server() as url:
+    with tempfile.TemporaryDirectory() as folder, services.cache("thrift") as url:
         data = write_dense_libsvm(Path(folder, "data.svm"), 50_000)
         target = 1.002 * timed_train(data)[1]["objective"]
         Path(folder, "sitecustomize.py").write_text(PACED)
-        print(f"{machine()}; 50,000 x 28, to within 0.2% of the optimum; whole process, medians of {REPEATS}")
         options = "--workers", WORKERS, "--channel", url, "--target-loss", target, "--lr", 0.05, "--epochs", 100
-        for algorithm in ("grad-avg", "async", "async-easgd"):
-            for slowdown in (1, 5):
-                os.environ.update(PYTHONPATH=folder, SLOWDOWN=str(slowdown))
-                runs = [timed_train(data, "--algorithm", algorithm, *options) for _ in range(REPEATS)]
-                reached = sum(result["objective"] <= target for _, result in runs)
-                seconds, epochs = median(run[0] for run in runs), median(run[1]["epochs"] for run in runs)
-                print(f"{algorithm:12} slowdown {slowdown}: {seconds:5.1f} s, {epochs} epochs, reached {reached} times")
+
+        def seconds(algorithm: str, slowdown: int) -> float:
+            os.environ.update(PYTHONPATH=folder, SLOWDOWN=str(slowdown))
+            whole, result = timed_train(data, "--algorithm", algorithm, *options)
+            assert result["objective"] <= target
+            return whole
+
+        rows = [
+            [f"`{name}`", *map("{:.1f}".format, medians(REPEATS, partial(seconds, name, 1), partial(seconds, name, 5)))]
+            for name in ("grad-avg", "async", "async-easgd")
+        ]
+    publish("straggler", table(("seconds", "all alike", "one 5x slower"), rows))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,11 @@ ARG TORCH=2.13.0
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir --index-url ${TORCH_INDEX} torch==${TORCH}
 
+# No requirement may replace that build, and torchvision's matching one is on the same index.
 COPY requirements.txt /tmp/requirements.txt
-RUN pip install --no-cache-dir --only-binary=:all: --upgrade -r /tmp/requirements.txt
+RUN pip freeze | grep '^torch==' > /tmp/constraints.txt && \
+    pip install --no-cache-dir --only-binary=:all: --upgrade --extra-index-url ${TORCH_INDEX} \
+    -c /tmp/constraints.txt -r /tmp/requirements.txt
 
 # Lambda's user must be able to read the code, and cannot cache byte code.
 COPY task/ ${LAMBDA_TASK_ROOT}/

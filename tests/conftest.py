@@ -108,6 +108,13 @@ def ministack(no_real_aws, tmp_path_factory):
 
 
 @pytest.fixture
+def aws(ministack, monkeypatch):
+    """Sends every service to ministack."""
+    for name in [name for name in os.environ if name.startswith("AWS_ENDPOINT_URL")]:
+        monkeypatch.setenv(name, ministack.endpoint)
+
+
+@pytest.fixture
 def table(ministack):
     name = f"table-{secrets.token_hex(6)}"
     boto3.client("dynamodb").create_table(

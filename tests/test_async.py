@@ -44,7 +44,7 @@ class Bench:
 
         def set_up(group):
             objective = make_objective(group, kind, X, y, parts[group.rank])
-            return objective, self.algorithm.init(objective.initial(), 0, objective, group)
+            return objective, self.algorithm.init(objective.initial(group), 0, objective, group)
 
         self.objectives, self.firsts = zip(*on_ranks(len(parts), set_up), strict=True)
         self.centre = open_centre(open_store("channel"), "centre", len(parts), 10, lambda: None)

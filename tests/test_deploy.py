@@ -27,13 +27,6 @@ pytestmark = pytest.mark.timeout(600)
 CUSTOM = "--include", servers.ROOT / "examples/custom_handler.py", "--handler", "custom_handler.handler"
 
 
-@pytest.fixture
-def aws(ministack, monkeypatch):
-    """Sends every service to ministack."""
-    for name in [name for name in os.environ if name.startswith("AWS_ENDPOINT_URL")]:
-        monkeypatch.setenv(name, ministack.endpoint)
-
-
 def test_the_zip_is_repeatable_and_holds_what_a_worker_needs(task_folder):
     Path("mine/.env").parent.mkdir()
     Path("mine/.env").write_text("SECRET=1")

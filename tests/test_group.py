@@ -176,6 +176,12 @@ def test_an_exception_on_one_rank_ends_the_others_waits(tmp_path):
     assert str(first) == str(last) == "Job 'j': rank 1 left with KeyError. Its log has the cause."
 
 
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_rank_that_closes_early_ends_the_others_waits(early):
+    with pytest.raises(SyncError, match=f"rank {early} ended after 2 rounds"):
+        on_ranks(3, lambda group: [group.barrier() for _ in range(2 + (group.rank != early))], timeout=3600)
+
+
 def test_unlike_calls_are_refused_not_summed():
     with pytest.raises(SyncError, match=r"called all_reduce\(sum, float64, \(., .\)\), but rank"):
         on_ranks(2, lambda group: group.all_reduce(np.ones((2, 3) if group.rank else (3, 2))))

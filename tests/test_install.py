@@ -1,16 +1,21 @@
 """The project as users get it: installed outside the checkout, and through its examples."""
 
 import json
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+import boto3
 import numpy as np
 import pytest
 
 from tests.support import data
+from tests.support.gang import cli
+from tests.support.local_lambda import THIS_RUNTIME
 from tests.support.servers import ROOT
 
 
@@ -47,6 +52,39 @@ def test_an_installed_copy_trains(source, tmp_path):
     X, y = data.classification()
     result = json.loads(run("venv/bin/lambdaml", "train", data.write_libsvm("data", X, y), "--workers", 2, "--json"))
     assert result["objective"] == pytest.approx(data.optimum("logistic", X, y))
+
+
+def readme_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def test_the_readmes_commands(aws):
+    X, y = data.classification()
+    Path("new.csv").write_bytes(data.write_csv("data.csv", X, y).read_bytes())
+    commands = [shlex.split(line, comments=True) for block in readme_blocks("sh") for line in block.splitlines()]
+    said = [
+        cli(*words[1:], *THIS_RUNTIME * (words[1] == "deploy")).stdout
+        for words in commands
+        if words[:1] == ["lambdaml"]
+    ]
+    assert np.mean(np.array(said[1].split(), int) == y) > 0.8
+    assert "One machine would be better" in said[2]
+    assert "succeeded" in said[4]
+    assert boto3.client("lambda").list_functions()["Functions"] == []
+    assert run(sys.executable, "-c", readme_blocks("python")[0] + "print(model.classes)") == "['0', '1']\n"
+    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert all(words[1] in targets for words in commands if words[:1] == ["make"])
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", page.read_text())):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+                anchor
+            )
 
 
 def test_the_quick_start():

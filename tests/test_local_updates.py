@@ -1,6 +1,7 @@
 """The identities and limits of the algorithms that take steps alone, on unlike quadratic shards."""
 
 import threading
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -33,6 +34,17 @@ def test_fedprox_follows_its_rule():
 def test_outer_momentum_with_one_local_step_is_momentum():
     outer = Run("model-avg", lr=0.1, local_steps=1, epochs=9, outer_momentum=0.6)
     assert_allclose(outer.model, Run("grad-avg", lr=0.1, epochs=9, momentum=0.6).model, rtol=1e-12)
+
+
+def test_a_stop_between_exchanges_keeps_the_steps_since_the_last():
+    algorithm = build("model-avg", {"lr": 0.1, "local_steps": 1000, "epochs": 1000, "batch_size": "full"})
+
+    def work(group):
+        objective = Quadratic(group.rank, 4)
+        _, state, *_ = islice(states(algorithm, objective, group), 2)
+        return algorithm.conclude(state, objective, group).model
+
+    assert_allclose(in_memory(4, work)[0], Run("model-avg", lr=0.1, local_steps=32, epochs=32).model)
 
 
 def test_fednova_with_equal_steps_is_model_avg():

@@ -352,3 +352,81 @@ def test_for_lambda_parquet_is_converted_here(make_lambda):
     pd.DataFrame(X, columns=list("abc")).assign(label=Y).to_parquet("rows.parquet")
     result = lambdaml.train("rows.parquet", on="lambda", workers=2)
     assert result.objective == pytest.approx(data.optimum("logistic", X, Y), rel=1e-6)
+
+
+ROWS = "1.5,2.5,3.25,a\n2.5,1.5,0.5,b\n" * 3
+
+
+@pytest.mark.parametrize("header", ["0,1,2,species", "0,1,2,3", "x,y,z,a"])
+def test_a_header_of_numbers_or_with_a_name_that_is_also_a_value(header):
+    assert rows_of(shards(file_of(f"{header}\n{ROWS}"), label="-1")) == rows_of(shards(file_of(ROWS)))
+
+
+@pytest.mark.parametrize("content", ["400,410,420,species\n" + ROWS, "text,spam\n" + "hi,ham\nwin,spam\n" * 3])
+def test_where_the_first_row_could_be_either_the_user_is_asked(content):
+    with pytest.raises(InputError, match="--header yes or --header no"):
+        shards(file_of(content), label="-1")
+    assert [len(rows_of(shards("data", label="-1", header=word))) for word in ("yes", "no")] == [6, 7]
+    assert len(rows_of(shards("data", label=content.split("\n")[0].split(",")[-1]))) == 6
+
+
+def predicted(model, content, **reading):
+    from lambdaml.models.applying import predictions, stream
+
+    reading, notes = Reading(labels="none", schema=model._description.schema, **reading), []
+    blocks = [
+        predictions(model, rows, probabilities=False) for rows, _ in stream(model, file_of(content), reading, notes)
+    ]
+    return [label for block in blocks for label in block], " ".join(notes)
+
+
+def test_new_rows_never_shift_against_a_model_without_names():
+    model = lambdaml.load(lambdaml.train(file_of("5.5,1.5,hi\n0.1,1.5,lo\n" * 9)).model)
+    for content in (",a,b\n0,5.5,1\n1,0.1,1\n", "label,a,b\nlo,5.5,1\nlo,0.1,1\n", "5.5,1,lo\n0.1,1,?\n"):
+        assert predicted(model, content)[0] == ["hi", "lo"]
+    assert "1 rows of data have only empty cells" in predicted(model, "5.5,1\n,\n0.1,1\n")[1]
+    with pytest.raises(InputError, match="none of the model's classes"):
+        predicted(model, "0,5.5,1\n1,0.1,1\n")
+
+
+def test_new_rows_of_words_keep_their_first_row_and_their_spaces():
+    model = lambdaml.load(lambdaml.train(file_of("New York,a\nLos Angeles,b\n" * 9), label=-1).model)
+    assert predicted(model, "New York\nLos Angeles\n")[0] == ["a", "b"]
+
+
+def test_words_among_numbers_are_never_encoded_unasked():
+    content = "a,b,label\n1,-,0\n2,1.5,1\n3,-,oops\n4,2.5,1.0\n5,-,oops\n"
+    with pytest.raises(InputError, match="column 'b' holds '-' among numbers"):
+        shards(file_of(content))
+    found = shards("data", categorical=["b"])[0]
+    assert (found.schema.classes, "mix numbers and words" in found.warnings[0]) == (["0", "1", "oops"], True)
+
+
+def test_stray_quotes_in_a_tsv_are_text_and_times_are_no_pairs():
+    found = shards(file_of('text\tlabel\n"open\t0\nplain\t1\n"hi" she said\t0\nclose"\t1\n'), 2)
+    assert found[0].schema.categories == {0: ['"hi" she said', '"open', 'close"', "plain"]}
+    assert shards(file_of("0\t09:30\n1\t10:45\n" * 3), label="0")[0].schema.categories == {0: ["09:30", "10:45"]}
+
+
+def test_parts_with_only_a_header_do_not_decide_the_columns():
+    Path("parts").mkdir()
+    for number in range(4):
+        Path(f"parts/{number}").write_text("c,label\n" + "red,a\nblue,b\n" * (number == 1))
+    assert rows_of(shards("parts")) == [("a", 0, 1), ("b", 1, 0)]
+
+
+def test_dates_and_booleans_are_the_same_in_a_frame_in_parquet_and_in_csv():
+    truth = np.arange(60) % 4 == 0
+    frame = pd.DataFrame({"day": pd.to_datetime(["2024-01-02", "2024-01-01"] * 30), "flag": np.arange(60) % 4 < 2})
+    frame.assign(label=truth).to_parquet("rows.parquet")
+    frame.assign(label=truth).to_csv("rows.csv", index=False)
+    for rows in ("rows.parquet", (frame, truth)):
+        result = lambdaml.train(rows, test="rows.csv", l2=1e-6)
+        assert result.metrics["test"]["accuracy"] == 1
+        assert lambdaml.load(result.model).predict(frame).tolist() == truth.tolist()
+
+
+def test_a_frames_labels_are_taken_as_they_are_and_its_columns_can_be_named():
+    frame, labels = pd.DataFrame({0: [1, 2, 3] * 20, 1: 0.5}), ["NA", "01", "1"] * 20
+    result = lambdaml.train((frame, labels), categorical=0, drop=[1])
+    assert (result.features, lambdaml.load(result.model).predict([[1], [2], [3]]).tolist()) == (3, labels[:3])

@@ -99,6 +99,30 @@ def test_batchnorms_statistics_are_the_workers_mean_by_rows_whatever_the_optimis
     assert (module[0].num_batches_tracked.shape, module[0].num_batches_tracked.item()) == ((), 4)
 
 
+def test_workers_that_sit_rounds_out_do_not_dilute_the_statistics():
+    options = {"algorithm": "model-avg", "participation": 0.5, "epochs": 1, "workers": 2}
+    result = lambdaml.train((X + 50, Y), model=f"{NETWORKS}:normed", **options)
+    assert_allclose(
+        lambdaml.load(result.model, model=f"{NETWORKS}:normed").module[0].running_mean, X.mean(0) + 50, rtol=1e-5
+    )
+
+
+def test_scoring_neither_disturbs_a_shared_module_nor_draws_new_constants():
+    shared = networks.Awkward((8,), 3)
+
+    def with_constants(shape, outputs):
+        layer, noise = nn.Linear(shape[0], outputs), torch.randn(shape[0]) + np.random.rand()
+        layer.register_forward_pre_hook(lambda _, inputs: inputs[0] * noise)
+        return layer
+
+    for function in (lambda shape, outputs: shared, with_constants):
+        objective = in_memory(1, lambda group, function=function: make_objective(group, Functions(function), X, Y))[0]
+        loss = objective.loss_gradient(x := objective._x.copy())[0]
+        scored = objective.to_model(objective.quick_snapshot(x)).predict_proba(X)
+        assert objective.loss_gradient(x)[0] == loss
+    assert -np.log(scored[np.arange(len(Y)), Y]).sum() == pytest.approx(loss, rel=1e-5)
+
+
 def test_batches_of_one_row_and_of_none_pass_batchnorm():
     model, _ = fit("grad-avg", Functions(networks.Awkward), X[:9], Y[:9], cuts=(0.1, 0.45), batch_size=2, epochs=2)[0]
     assert np.isfinite(model.predict_proba(X)).all()
@@ -127,6 +151,11 @@ def test_all_ranks_start_from_rank_0s_weights_even_if_no_seed_reaches_them():
         (Functions(lambda shape, outputs: None), "must return a torch.nn.Module"),
         (Functions(lambda shape, outputs: nn.LazyLinear(7)), r"gave \(2, 7\).*must give \(2, 3\)"),
         (Functions(lambda shape, outputs: nn.Identity()), "no trainable parameter"),
+        (
+            Functions(lambda shape, outputs: nn.Linear(5, outputs)),
+            r"failed on torch.float32 inputs of shape \(150, 8\)",
+        ),
+        (Functions(networks.plain, None, lambda module: torch.optim.LBFGS(module.parameters())), "closure"),
         (Functions(networks.plain, lambda outputs, targets: outputs), "one number"),
         (Functions(networks.plain, None, lambda module: 1), "torch.optim.Optimizer"),
     ],

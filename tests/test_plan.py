@@ -84,6 +84,16 @@ def test_a_plan_samples_a_large_sorted_file_and_takes_its_prices_from_the_table(
     assert "times faster" in said and "fastest" in said and "hunter2" not in said
 
 
+def test_a_plan_reads_what_training_would_and_says_what_would_stop_it():
+    for rank in range(3):
+        Path(f"part{rank}").write_text("text,x,label\n" + "".join(f'"a\nb\nc",{n}.5,{n % 2}\n' for n in range(200)))
+    plan = cli_json("plan", "part{rank}", "--workers", 3, "--max-cost", 1e-9)
+    assert (plan["rows"], plan["one_machine"]["workers"]) == (600, 3)
+    assert "The cheapest would stop unfinished at --max-cost." in plan["notes"]
+    Path("part1").write_text("text,x,label\na,1,0\na,oops,1\n")
+    assert "part1, line 3" in cli("plan", "part*", status=2).stderr
+
+
 def test_the_default_workers_grow_with_the_data_and_shrink_with_a_slow_channel():
     def workers(megabytes, **options):
         options = Options(data=str(data.write_libsvm("rows", *data.classification(2000, 28))), **options)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 import lambdaml
 from lambdaml.models import tensor_file, tensor_tree
+from lambdaml.stores import open_durable
 from tests.support import servers
 from tests.support.channels import keys_in
 from tests.support.gang import cli, cli_json, command
@@ -54,13 +56,13 @@ def test_the_backends_collectives_and_refusals(channel_url):
 
 def test_output_arguments_and_modules_reach_where_they_should():
     script(
-        "from helper import WORD\nprint(WORD, rank, os.environ['WORLD_SIZE'], sys.argv[1:])\nsys.stderr.write('é')",
+        "from helper import WORD\nprint(WORD, rank, os.environ['LOCAL_RANK'], os.environ['WORLD_SIZE'], sys.argv[1:])\nsys.stderr.write('é')",
         "in/job.py",
     )
     Path("in/helper.py").write_text("WORD = 'hello'")
     words = "run", "in/job.py", "--workers", 2, "--name", "j"
     done = cli(*words, "--", "--json", "a b")
-    assert sorted(done.stdout.splitlines()[:2]) == [f"[rank {r}] hello {r} 2 ['--json', 'a b']" for r in range(2)]
+    assert sorted(done.stdout.splitlines()[:2]) == [f"[rank {r}] hello {r} {r} 2 ['--json', 'a b']" for r in range(2)]
     assert "[rank 1] é" in done.stderr
     assert "[generation 1, rank 1] hello 1" in cli("logs", "j").stdout
     assert "another script or other arguments" in cli(*words, status=2).stderr
@@ -116,9 +118,10 @@ def test_the_gang_goes_on_from_its_state_after_a_killed_script_a_killed_worker_a
 
 
 def test_a_script_on_lambda_brings_its_files_and_is_restarted(make_lambda, tmp_path):
-    make_lambda()
+    service = make_lambda()
     script(
-        "import helper\nprint(open('words/first.txt').read(), helper.__file__)\n" + textwrap.dedent(COUNTING),
+        "import helper\nprint(open('words/first.txt').read(), helper.__file__, file=open('said', 'w'))\n"
+        + textwrap.dedent(COUNTING),
         "in/job.py",
     )
     Path("in/helper.py").touch()
@@ -127,7 +130,9 @@ def test_a_script_on_lambda_brings_its_files_and_is_restarted(make_lambda, tmp_p
     done = cli(
         "run", "in/job.py", "--workers", 2, "--on", "lambda", "--include", "in/words", "--", tmp_path, "sys.exit(75)"
     )
-    assert f"[rank 1] shipped {tmp_path}/sandbox-" in done.stdout
+    (key,) = (key for key in keys_in(service.store) if key.endswith("/model-files/1/said"))
+    assert open_durable(service.store).get(key).startswith(f"shipped {tmp_path}/sandbox-".encode())
+    assert "The files that the script wrote are under s3://" in done.stderr
     assert "[rank 1] ended with [ 6. 12.]" in done.stdout
     assert "2 generations" in done.stdout
     assert "deploy --image" in cli("run", script("import torch"), "--workers", 2, "--on", "lambda", status=2).stderr
@@ -157,7 +162,13 @@ def test_a_state_survives_whole_and_what_would_need_pickle_is_refused():
     module(torch.eye(2)).sum().backward()
     (optimizer := torch.optim.Adam(module.parameters())).step()
     tensors = [module.state_dict(), optimizer.state_dict()["state"], torch.ones(2).bfloat16(), torch.ones(0, 3)]
-    plain = [optimizer.state_dict()["param_groups"], {(1, "a"): {b"\0", float("inf")}}, np.float32(0.1), 2**80]
+    plain = [
+        optimizer.state_dict()["param_groups"],
+        {(1, "a"): {b"\0", float("inf")}},
+        np.float32(0.1),
+        2**80,
+        Counter([1]),
+    ]
     packed = tensor_file.pack(tensor_tree.flatten([tensors, plain, np.eye(3)[:, ::2]]), b"")
     restored = tensor_tree.unflatten(tensor_file.unpack(packed)[0])
     torch.testing.assert_close(restored[0], tensors, rtol=0, atol=0)

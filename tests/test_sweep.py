@@ -104,6 +104,7 @@ def test_a_random_search_is_seeded_and_keeps_to_its_ranges():
         ({"grid": {"l2": [1]}, "l2": 2}, "both given and searched"),
         ({"grid": {"lr": [1, 2]}, "algorithm": "newton"}, "does not apply to newton"),
         ({"grid": {"channel": ["redis://:hunter2@host"]}}, "would keep the password"),
+        ({"grid": {"l2": [1]}, "metric": "rmse"}, "has no rmse"),
         ({"ranges": {"l2": (1, 2)}}, "--trials"),
         ({"ranges": {"model": "a:b"}, "trials": 2}, "Use --grid"),
         ({"grid": {"l2": [1]}, "validation": 0}, "Hold some out"),
@@ -118,5 +119,5 @@ def test_a_search_that_cannot_work_is_refused_at_once(settings, complaint):
 
 def test_a_sweep_whose_trials_all_fail_says_why():
     Path("rows").write_text("1 1:1\n0 1:x\n")
-    with pytest.raises(lambdaml.JobError, match="line 2"):
+    with pytest.raises(lambdaml.InputError, match="line 2"):
         lambdaml.sweep("rows", grid={"l2": [1, 2]})

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lambdaml.algorithms.base import State
+from lambdaml.algorithms.base import Conclusion, State
 from lambdaml.algorithms.periodic import STEPS_AT_A_TIME, Periodic
 from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.group import Group, sum_with_counts
@@ -60,6 +60,11 @@ class ModelAvg(Periodic):
         left = self.steps_left(state, objective)
         state = self.take_local_steps(state, min(left, STEPS_AT_A_TIME), objective, group.rank, pull=self.pull(state))
         return state if left > STEPS_AT_A_TIME else self.average(state, objective, group)
+
+    def conclude(self, state: State, objective: Objective, group: Group) -> Conclusion:
+        """A job that is stopped between exchanges keeps the steps since the last."""
+        is_between = state.step % self.period(objective) and not self.finished(state)
+        return Conclusion((self.average(state, objective, group) if is_between else state).model)
 
     def average(self, state: State, objective: Objective, group: Group) -> State:
         loss, rows = state.memory["unsent"].tolist()

@@ -24,6 +24,7 @@ def register(add: AddCommand) -> None:
         command.add_argument("file", metavar="MODEL", help="a model file, local or s3://")
         command.add_argument("data", metavar="DATA", help="a file, folder or glob, local or s3://")
         command.add_argument("--format", choices=FORMATS, help="the data's format (default: detected)")
+        command.add_argument("--header", choices=("yes", "no"), help="whether a table has one (default: detected)")
         command.add_argument("--label", metavar="COLUMN", help="the label's column (default: as in training)")
         command.add_argument("--model", metavar="FILE.py:function", help="the function that builds a network of yours")
         command.set_defaults(run=run, label_file=None, loss=None)
@@ -40,6 +41,7 @@ def _reading(model: "Model", arguments: argparse.Namespace, labels: LabelKind) -
     return Reading(
         labels=labels,
         format=arguments.format,
+        header=arguments.header,
         label=arguments.label,
         label_file=arguments.label_file,
         schema=schema_of(model),

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from lambdaml.cli.display import (
+    BAD_INPUT,
     FAILED,
     STOPPED,
     AddCommand,
@@ -55,7 +56,7 @@ def report_sweep(ending: SweepEnding, arguments: argparse.Namespace) -> int:
     show_sweep(result := ending.result, arguments)
     if result.state == "failed":
         print(f"lambdaml: {explain_failure(result)}", file=sys.stderr)
-        return FAILED
+        return BAD_INPUT if ending.bad_input else FAILED
     if result.state != "succeeded":
         print(f"To go on: lambdaml resume {result.sweep} --store {result.store}", file=sys.stderr)
         return STOPPED

@@ -1,5 +1,6 @@
 """Arrays from Python as a job's data: they go to the store as .npy files, which workers read like any other."""
 
+import csv
 import dataclasses
 import hashlib
 import io
@@ -20,7 +21,8 @@ from lambdaml.stores import DurableStore
 
 
 class Arrays:
-    def __init__(self, pair: Any, *, labelled: bool) -> None:
+    def __init__(self, pair: Any, *, labelled: bool, names_columns: bool) -> None:
+        """``names_columns``: whether an option does, which only a table can follow."""
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2
         if not (is_pair or (hasattr(pair, "shape") and not labelled)):
             raise InputError(f"Data must be a path or a pair (X, y), not {type(pair).__name__}.")
@@ -28,9 +30,9 @@ class Arrays:
         names = list(getattr(X, "columns", ()))
         self._names = names if names and all(isinstance(name, str) for name in names) else None
         self._table: bytes | None = None
-        self._frame = X if hasattr(X, "to_csv") and self._names else None
-        if self._frame is not None and _needs_encoding(X):
-            self._table, self._text = _as_table(X, _labels(y) if labelled else None)
+        self._frame = X if hasattr(X, "to_csv") and X.ndim == 2 else None
+        if self._frame is not None and (names_columns or _needs_encoding(X)):
+            self._make_table(_labels(y) if labelled else None)
             return
         if hasattr(X, "tocsr"):
             X = X.tocsr(copy=True)
@@ -47,7 +49,11 @@ class Arrays:
     def follow(self, training: "Arrays") -> None:
         """Held-out rows become a table if the training rows did, even if they have no text or gaps themselves."""
         if training._table and not self._table and self._frame is not None:
-            self._table, self._text = _as_table(self._frame, self._arrays["labels"])
+            self._make_table(self._arrays["labels"])
+
+    def _make_table(self, labels: NDArray[Any] | None) -> None:
+        self._table, self._text = _as_table(self._frame, labels)
+        self._has_text_labels = labels is not None and labels.dtype.kind in "US"
 
     def identity(self) -> str:
         """Stands for the arrays among the job's options."""
@@ -64,7 +70,14 @@ class Arrays:
             store.put(f"{folder}table.csv", self._table)
             label = "-1" if reading.labels != "none" else None
             categorical = [*reading.categorical, *self._text]
-            reading = dataclasses.replace(reading, format="csv", label=label, categorical=categorical)
+            reading = dataclasses.replace(
+                reading,
+                format="csv",
+                header="yes",
+                label=label,
+                categorical=categorical,
+                has_literal_labels=self._has_text_labels,
+            )
             return describe(files, store.url_of(f"{folder}table.csv"), reading)
         saved = {}
         if self._names and reading.schema and reading.schema.feature_names:
@@ -93,15 +106,15 @@ def _needs_encoding(frame: Any) -> bool:
 
 def _as_table(frame: Any, labels: NDArray[Any] | None) -> tuple[bytes, list[str]]:
     """A data frame with text or gaps as CSV, with the label last, and the names of its text columns."""
-    text = [name for name, dtype in frame.dtypes.items() if dtype.kind not in "biuf"]
-    frame = frame.astype({name: "Int8" for name, dtype in frame.dtypes.items() if dtype.kind == "b"})
+    frame = frame.rename(columns=str)
+    text = [name for name, dtype in frame.dtypes.items() if dtype.kind not in "iuf"]
     if labels is not None:
         if labels.shape not in ((len(frame),), (len(frame), 1)):
             raise InputError(f"X has {len(frame)} rows, but y has shape {labels.shape}. Give one label for each row.")
         frame.insert(
             frame.shape[1], "label" + "_" * sum(name.casefold().startswith("label") for name in frame), labels.ravel()
         )
-    return frame.to_csv(index=False).encode(), text
+    return frame.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode(), text
 
 
 def _numbers(values: Any) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from lambdaml.errors import InputError
 from lambdaml.jobs import output, verdict
 from lambdaml.jobs.documents import Marker
-from lambdaml.jobs.record import JOBS, Record, is_in_a_run, is_model, spec_key, sweep_key
+from lambdaml.jobs.record import JOBS, SCRIPT_FILES, Record, is_in_a_run, is_model, spec_key, sweep_key
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.jobs.sweeps import SweepRecord
 from lambdaml.stores import DurableStore
@@ -76,6 +76,7 @@ def clean(store: DurableStore, name: str, *, everything: bool) -> tuple[int, lis
         Record.open(store, name)
     # Models of earlier jobs of this name were kept on purpose.
     kept = {key for key in keys if key == latest_model or (is_model(key) and not (record and record.folder in key))}
+    kept |= {key for key in keys if record and key.startswith(record.folder + SCRIPT_FILES)}
     doomed = [key for key in keys if everything or key not in kept]
     # Markers go last: a record without them would look like a job that has yet to run.
     store.delete([key for key in doomed if "/markers/" not in key])

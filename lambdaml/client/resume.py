@@ -18,6 +18,7 @@ from lambdaml.jobs.submit import check_unchanged
 # What may change: none of these alters the objective or the meaning of a checkpoint.
 RESUME_OPTIONS = (
     *("workers", "channel", "pattern", "out", "detach", "epochs", "tol", "max_rounds", "target_loss", "patience"),
+    *("local_steps", "topology"),  # only beside workers, since they may have an entry for each
     *("max_time", "max_cost", "lifetime", "checkpoint_every", "worker_timeout", "start_timeout"),
 )
 
@@ -26,6 +27,8 @@ def resume(record: Record, changes: Mapping[str, Any], observer: Observer, passw
     marker, spec = record.latest(), record.spec
     options, given_password = parse_options(changes, marker.options)
     password = given_password or password
+    if options.workers == marker.workers and {"local_steps", "topology"} & changes.keys():
+        raise InputError("--local-steps and --topology can change only with --workers. Train a new job instead.")
     lasting = replace(options, out=None, detach=False)
     if marker.state == "running" and result_of(record, marker).state != "lost":
         if lasting != marker.options:

@@ -32,10 +32,10 @@ def run_script(
         raise InputError(f"The script must be a local file, which {path} is not. Download it first.")
     with Files() as files:
         shipped = user_code.gather(files, options.data, include)
-    target, (folder, name) = find_target(options.on, options.stack), user_code.split(options.data)
+    target, folder = find_target(options.on, options.stack), user_code.split(options.data)[0]
     options = replace(options, store=options.store or target.store, channel=options.channel or target.channel)
     check_before_start(target, options, password, observer)
-    if user_code.imports(shipped, name, "torch"):
+    if user_code.needs(shipped, "torch"):
         target.check_torch(path)
     script = Script(path=options.data, arguments=list(arguments), folder=os.getcwd())
 

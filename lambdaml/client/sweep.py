@@ -36,6 +36,7 @@ class Search(NamedTuple):
 class SweepEnding(NamedTuple):
     result: SweepResult
     interrupted: bool
+    bad_input: bool  # in every trial
 
 
 def sweep(
@@ -51,14 +52,14 @@ def sweep(
     """Train with each point of ``grid``, or with ``trials`` seeded draws from it and ``ranges``, and rank the models.
 
     The other options are ``train``'s. ``concurrency`` is the most workers at once. Calling it again with the
-    same ``name`` goes on where it was interrupted. Raises JobError only if every trial fails.
+    same ``name`` goes on where it was interrupted. Raises only if every trial fails.
     """
     search = Search(grid or {}, ranges or {}, trials, metric, concurrency)
-    result, interrupted = run_sweep({"data": data, **options}, search, Observer())
+    result, interrupted, bad_input = run_sweep({"data": data, **options}, search, Observer())
     if interrupted:
         raise KeyboardInterrupt
     if result.state == "failed":
-        raise JobError(explain_failure(result))
+        raise (InputError if bad_input else JobError)(explain_failure(result))
     return result
 
 
@@ -77,6 +78,9 @@ def run_sweep(given: Mapping[str, Any], search: Search, observer: Observer) -> S
     options, password, arrays = read_given(
         {**given, "validation": given.get("validation") or _VALIDATION}, is_whole=False
     )
+    fitting = {"classes": "accuracy", "numbers": "rmse", "none": "loss"}[options.labels]
+    if search.metric in set(METRICS) - {"loss", fitting} and not {"model", "task"} & trials[0].keys():
+        raise InputError(f"{options.model} has no {search.metric}. Use --metric {fitting}.")
     if options.detach:
         raise InputError("A sweep is run by this command, so it cannot detach. Leave out --detach.")
     target = find_target(options.on, options.stack)
@@ -143,4 +147,7 @@ def _see_through(trials: Trials, options: Options) -> SweepEnding:
     if options.out and result.best and not interrupted:
         record = Record.open(trials.sweep.store, result.best.job)
         copy_model(record, record.latest(), options.out)
-    return SweepEnding(result, interrupted)
+    records = map(trials.sweep.trial, range(len(result.trials)))
+    return SweepEnding(
+        result, interrupted, result.state == "failed" and all(not r or r.latest().bad_input for r in records)
+    )

@@ -163,7 +163,11 @@ def _wrap_arrays(given: Mapping[str, Any]) -> "dict[str, Arrays]":
         return {}
     from lambdaml.client.arrays import Arrays  # imports NumPy
 
-    return {key: Arrays(pair, labelled=given.get("model") != "kmeans") for key, pair in pairs.items()}
+    labelled, names_columns = (
+        given.get("model") != "kmeans",
+        any(given.get(name) not in (None, (), []) for name in ("drop", "categorical")),
+    )
+    return {key: Arrays(pair, labelled=labelled, names_columns=names_columns) for key, pair in pairs.items()}
 
 
 def prepare_inputs(

@@ -60,7 +60,7 @@ class Block:
     indices: NDArray[np.int32] | None = None
     counts: NDArray[np.int32] | None = None
     words: dict[int, list[str]] = field(default_factory=dict)  # of a table's text columns, which hold places in these
-    unlabelled: int = 0  # rows that were dropped
+    unlabelled: int = 0  # rows that were dropped: without a label or, where none is read, with only empty cells
 
     @classmethod
     def dense(cls, matrix: NDArray[Any], labels: Labels | None, low: int = 0) -> Self:

@@ -10,6 +10,8 @@ _DRESSED_NUMBER = re.compile(
     r"[-+\u2212(]?[$€£¥]?\s?[-+\u2212]?[.,]?\d[\d.,'\u2019\s]*([eE][+-]?\d+)?[%$€£¥)-]?|[+-]?(?i:inf|infinity)"
 )
 _DOTTED = re.compile(r"\d+\.\d{1,2}\.\d+(\.\d+)?")  # a date, a version or an address
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:")
+_IDLE_TIME = re.compile(r"([ T]00:00:00)?(\.0+)?$")
 FLOAT32_MAX = 3.4028234663852886e38
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -31,6 +33,19 @@ def is_plain_number(cell: str) -> bool:
 def looks_like_a_number(cell: str) -> bool:
     """Also one that cannot be read: with a currency, thousands or a percent sign, too large, or infinite."""
     return len(cell) <= 1000 and _DRESSED_NUMBER.fullmatch(cell) is not None and not _DOTTED.fullmatch(cell)
+
+
+def holds_text(cells: list[str]) -> bool:
+    """By majority. Numbers with units or separators count as numbers, so that they are refused and not encoded."""
+    present = [cell for cell in cells[:: len(cells) // 1000 + 1] if cell not in GAPS]
+    return 2 * sum(map(looks_like_a_number, present)) < len(present)
+
+
+def canonical(word: str) -> str:
+    """One spelling for what CSV writers, Parquet and data frames each write their own way."""
+    if (lower := word.lower()) in ("true", "false"):
+        return lower.capitalize()
+    return _IDLE_TIME.sub("", word) if _TIMESTAMP.match(word) else word
 
 
 def to_text(raw: bytes) -> str:

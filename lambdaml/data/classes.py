@@ -1,20 +1,19 @@
 """The job's list of classes, and each row's place in it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lambdaml.data.block import Block
-from lambdaml.data.cells import shown, to_number
-from lambdaml.data.source import MAX_CLASSES, Schema, Source
+from lambdaml.data.cells import canonical, shown, to_number
+from lambdaml.data.source import MAX_CLASSES, ClassType, Schema, Source
 from lambdaml.errors import InputError
 
 UNKNOWN_CLASS = -1
 _MOST_FRACTIONAL_CLASSES = 20
-
-ClassType = Literal["number", "text", "bool"]
 
 
 def _value(spelling: str) -> int | float | None:
@@ -23,22 +22,29 @@ def _value(spelling: str) -> int | float | None:
     return int(spelling) if number is not None and spelling.lstrip("+-").isdecimal() else number
 
 
+def _key(spelling: str, class_type: ClassType) -> object:
+    """Labels with the same key are one class."""
+    if class_type == "text":
+        return spelling
+    return canonical(spelling) if (value := _value(spelling)) is None else value
+
+
 def list_classes(source: Source, spellings: Sequence[str], rows: int) -> tuple[list[str], ClassType]:
     """The classes in ascending order. Equal numbers are one class, spelt as they first were."""
     values = [_value(spelling) for spelling in spellings]
     stored = source.arrays[0].labels if source.arrays else None
-    kind = np.dtype(stored.dtype).kind if stored else "f"
-    class_type: ClassType = (
-        "bool"
-        if kind == "b" or (kind == "f" and {*spellings} == {"True", "False"})
-        else "text"
-        if kind in "US" or None in values
-        else "number"
+    is_literal = (
+        np.dtype(stored.dtype).kind in "US" if stored else bool(source.columns and source.columns.has_literal_labels)
     )
-    first: dict[Any, str] = {}
-    for spelling, value in zip(spellings, values, strict=True):
-        first.setdefault(value if class_type == "number" else spelling, spelling)
-    classes = sorted(first.values(), key=str if None in values else lambda spelling: _value(spelling) or 0)
+    class_type: ClassType = "text" if is_literal else "mixed" if None in values else "number"
+    first: dict[object, str] = {}
+    for spelling in spellings:
+        first.setdefault(_key(spelling, class_type), spelling)
+    if first.keys() == {"True", "False"} and not is_literal:
+        class_type = "bool"
+    classes = sorted(first.values(), key=canonical if None in values else lambda spelling: _value(spelling) or 0)
+    if endless := [label for label in classes if class_type == "mixed" and label.lstrip("+-").lower() == "inf"]:
+        raise InputError(f"{source.name} has the label {shown(endless[0])}. Correct or remove those rows.")
     fractional = any(value is not None and value != int(value) for value in values)
     most = _MOST_FRACTIONAL_CLASSES if fractional else MAX_CLASSES
     if class_type == "number":  # where few values recur, they are measurements
@@ -66,7 +72,7 @@ class LabelCoder:
 
     def __init__(self, schema: Schema) -> None:
         self._is_regression = schema.classes is None
-        self._key = _value if schema.class_type == "number" else str
+        self._key = partial(_key, class_type=schema.class_type)
         self._positions = {self._key(spelling): at for at, spelling in enumerate(schema.classes or ())}
         self.dtype = np.float64 if self._is_regression else np.int32
 

@@ -1,11 +1,15 @@
 """Which column is the label, and which are features."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lambdaml.data.cells import MISSING, shown, to_number
-from lambdaml.data.sample import LABEL_NAMES, Sample
+from msgspec.structs import replace
+
+from lambdaml.data.cells import MISSING, canonical, shown, to_number
+from lambdaml.data.header import LABEL_NAMES, Hints
+from lambdaml.data.sample import Sample
 from lambdaml.data.source import Columns, LabelKind, Schema
 from lambdaml.errors import InputError
 
@@ -20,12 +24,26 @@ class Reading:
     label_file: str | None = None
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
+    header: str | None = None  # yes or no
+    has_literal_labels: bool = False
     schema: Schema | None = None
+
+    def hints(self) -> Hints:
+        given, schema = None if self.header is None else self.header == "yes", self.schema
+        if schema is None:
+            return Hints(given, label=self.label)
+        values = {canonical(word) for words in (*schema.categories.values(), schema.classes or []) for word in words}
+        names = tuple((schema.columns and schema.columns.header) or ())
+        # Without a header in training, and without numbers, nothing speaks for one now.
+        if given is None and not names and len(schema.categories) == schema.inputs:
+            given = False
+        return Hints(given, names, values - {""}, self.label)
 
     def lay_out(self, sample: Sample, labels: LabelKind) -> tuple[Columns, list[str]]:
         if self.schema is None:
             return _for_training(sample, labels, self)
-        return _for_schema(sample, self.schema, labels, self.label)
+        columns, notes = _for_schema(sample, self.schema, labels, self.label)
+        return replace(columns, has_literal_labels=self.has_literal_labels), notes
 
 
 def order_by_name(names: Sequence[object], wanted: Sequence[str]) -> list[int]:
@@ -39,7 +57,8 @@ def order_by_name(names: Sequence[object], wanted: Sequence[str]) -> list[int]:
 def _for_training(sample: Sample, kind: LabelKind, reading: Reading) -> tuple[Columns, list[str]]:
     """The layout, and notes on what was decided for the user."""
     dropped, label, notes = {sample.find(name, "--drop") for name in reading.drop}, reading.label, []
-    text = sample.text | {sample.find(name, "--categorical") for name in reading.categorical}
+    declared = {sample.find(name, "--categorical") for name in reading.categorical}
+    text, declared = sample.text | declared, declared | (sample.text if sample.is_typed else set())
     for column, name in enumerate(sample.header or ()):
         if name == "" and sample.rows and not sample.cells(column):
             dropped.add(column)
@@ -66,7 +85,10 @@ def _for_training(sample: Sample, kind: LabelKind, reading: Reading) -> tuple[Co
         features=features,
         header=sample.header,
         text=[column for column in features if column in text],
-        has_numeric_classes=kind == "classes"
+        declared_text=[column for column in features if column in declared],
+        has_literal_labels=reading.has_literal_labels,
+        has_numeric_classes=not reading.has_literal_labels
+        and kind == "classes"
         and chosen is not None
         and chosen not in text
         and _is_numbered(sample, chosen),
@@ -118,7 +140,7 @@ def _guess_label(sample: Sample, kind: LabelKind, kept: list[int]) -> int:
 def _for_schema(sample: Sample, schema: Schema, kind: LabelKind, label: str | None) -> tuple[Columns, list[str]]:
     """The layout of held-out or new rows, with the features in the model's order."""
     chosen = None if label is None else sample.find(label, "--label")
-    trained = schema.columns
+    trained, notes = schema.columns, list[str]()
     if trained and sample.header and sample.header == trained.header and chosen in (None, trained.label):
         chosen, features = trained.label, trained.features  # even where names repeat
     elif sample.header and schema.feature_names:
@@ -132,18 +154,48 @@ def _for_schema(sample: Sample, schema: Schema, kind: LabelKind, label: str | No
         features = [places[name] if name in places else sample.find(name, "column") for name in schema.feature_names]
         if chosen is None and schema.label_name and schema.label_name.casefold() in known:
             chosen = sample.find(schema.label_name, "column")
-    elif trained and sample.count == trained.count and chosen in (None, trained.label):
-        chosen, features = trained.label, trained.features
     else:
-        chosen, features = _by_position(sample, schema, kind, chosen)
+        chosen, features, notes = _without_names(sample, schema, kind, chosen)
     if chosen is None and kind != "none":
         chosen = _guess_label(sample, kind, [c for c in range(sample.count) if c not in features] or features)
     old = set(trained.header or ()) if trained else set()
     extra = [c for c in {*range(sample.count)} - {*features, chosen} if not (sample.header and sample.header[c] in old)]
     unusual = extra and not (trained and sample.count == trained.count and not sample.header)
-    notes = [f"{sample.name} has {len(extra)} more columns than the model; they are ignored."] if unusual else []
+    notes += [f"{sample.name} has {len(extra)} more columns than the model; they are ignored."] if unusual else []
     text = [features[place] for place in schema.categories]
     return Columns(count=sample.count, label=chosen, features=features, header=sample.header, text=text), notes
+
+
+def _without_names(
+    sample: Sample, schema: Schema, kind: LabelKind, label: int | None
+) -> tuple[int | None, list[int], list[str]]:
+    """Where the model or the file has none. A header still tells the row index and the label."""
+    header, trained, is_chosen = sample.header or [], schema.columns, label is not None
+    if header[:1] in ([""], ["Unnamed: 0"]) and sample.count > schema.inputs:
+        rest = dataclasses.replace(
+            sample, count=sample.count - 1, header=header[1:], rows=[row[1:] for row in sample.rows]
+        )
+        label, features, notes = _without_names(rest, schema, kind, label - 1 if label else None)
+        return None if label is None else label + 1, [column + 1 for column in features], notes
+    if label is None and sample.count > schema.inputs:
+        label = next((column for column in range(sample.count) if _is_named_label(sample, column)), None)
+    if trained and sample.count == trained.count and label in (None, trained.label):
+        label, features = trained.label, trained.features
+    else:
+        label, features = _by_position(sample, schema, kind, label)
+    if label is None or is_chosen or not sample.rows:
+        return label, features, []
+    known = {_label_key(spelling) for spelling in schema.classes or ()}
+    if known and (cells := sample.cells(label)) and known.isdisjoint(map(_label_key, cells)):
+        raise InputError(
+            f"{sample.name}: by its place, {sample.title(label)} is the label, but {shown(cells[0])} is none of the "
+            "model's classes. Give the file the training data's header, or name the column to pass over with --label."
+        )
+    return label, features, [f"In {sample.name}, {sample.title(label)} is taken for the label."]
+
+
+def _label_key(spelling: str) -> object:
+    return canonical(spelling) if (number := to_number(spelling)) is None else number
 
 
 def _by_position(sample: Sample, schema: Schema, kind: LabelKind, label: int | None) -> tuple[int | None, list[int]]:

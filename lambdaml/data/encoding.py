@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from lambdaml.data.block import Block, Labels
-from lambdaml.data.cells import FLOAT32_MAX, GAPS, MISSING, shown, to_number
+from lambdaml.data.cells import FLOAT32_MAX, GAPS, MISSING, canonical, shown, to_number
 from lambdaml.data.dataset import Dataset
 from lambdaml.data.source import Schema
 from lambdaml.errors import InputError
@@ -83,19 +83,18 @@ def block_of_cells(cells: Any, schema: Schema) -> Block:
     block = Block.dense(np.empty(cells.shape, np.float32), None)
     for place, column in enumerate(cells.T.tolist()):
         if place in schema.categories:
-            words = Labels.of_words(_spell(cell, schema.categories[place]) for cell in column)
+            known = set(schema.categories[place])
+            words = Labels.of_words(_spell(cell, known) for cell in column)
             block.values[:, place], block.words[place] = words.values, words.spellings
         else:
             block.values[:, place] = [_number(cell, place) for cell in column]
     return block
 
 
-def _spell(cell: object, known: list[str]) -> str:
-    """As a file would have it. pandas reads true as True, and whole numbers beside gaps as floats."""
+def _spell(cell: object, known: set[str]) -> str:
+    """As a file would have it. pandas reads whole numbers beside gaps as floats."""
     text = "" if cell is None or str(cell) == "NaT" else unicodedata.normalize("NFC", str(cell).strip())
-    if isinstance(cell, bool):
-        return next((form for form in (text.lower(), text.upper()) if form in known[:100]), text)
-    return text.removesuffix(".0") if isinstance(cell, float) and text not in known[:1000] else text
+    return text.removesuffix(".0") if isinstance(cell, float) and text not in known else canonical(text)
 
 
 def _number(cell: object, place: int) -> float:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from lambdaml.data.cells import BYTE_ORDER_MARK, to_text
 from lambdaml.data.files import Files
@@ -21,12 +22,15 @@ class BadQuote(Exception):
         self.line, self.is_open = line, is_open
 
 
-def read_records(lines: Iterable[bytes], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def read_records(lines: Iterable[bytes], delimiter: str, has_quotes: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Each row's first line and its cells, without the blanks around them. The lines come without their ends."""
     texts = (to_text(line.replace(BYTE_ORDER_MARK, b"").rstrip(b"\x1a")) for line in lines)
     if delimiter == " ":
         texts = (text.replace("\t", " ").strip() for text in texts)
-    reader = csv.reader((f"{text}\n" for text in texts), delimiter=delimiter, skipinitialspace=True, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
+    reader = csv.reader(
+        (f"{text}\n" for text in texts), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
     first = 0
     try:
         for cells in reader:

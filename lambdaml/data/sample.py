@@ -3,12 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from lambdaml.data.cells import GAPS, MISSING, is_plain_number, looks_like_a_number, to_number
+from lambdaml.data.cells import MISSING, holds_text, is_plain_number, looks_like_a_number, to_number
+from lambdaml.data.header import Hints, is_header
 from lambdaml.data.sniff import Row, usual_width
-from lambdaml.data.source import Columns
 from lambdaml.errors import InputError, suggest
-
-LABEL_NAMES = ("label", "target", "class", "y")
 
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _YEARS = range(1900, 2101)
@@ -23,6 +21,7 @@ class Sample:
     first_line: int = 0  # below any title
     decimal_comma: bool = False
     is_padded: bool = False  # rows end in empty cells that are no columns
+    is_typed: bool = False  # the file itself says which columns are text
     text: frozenset[int] = field(default_factory=frozenset)
 
     def find(self, wanted: str, option: str) -> int:
@@ -68,14 +67,19 @@ def title_of(header: list[str] | None, column: int) -> str:
     return f"column {header[column]!r}" if header and header[column] else f"column {column}"
 
 
-def take_sample(name: str, head: list[Row], later: list[Row], delimiter: str, trained: Columns | None) -> Sample:
-    known, expected = (trained.header, trained.count) if trained else (None, 0)
+def take_sample(name: str, head: list[Row], later: list[Row], delimiter: str, hints: Hints, expected: int) -> Sample:
+    """``expected`` is the number of columns that the model was trained on, if there is one."""
     width = usual_width([*head, *later])
     body = [cells for _, cells in [*head, *later] if len(cells) == width]
-    top = count_title_rows(head, width, body, known)
+    top = count_title_rows(head, width, body, hints)
     (first_line, first), rest = head[top], [cells for _, cells in [*head[top + 1 :], *later] if len(cells) == width]
+    if (has_header := is_header(first, rest, hints)) is None:
+        raise InputError(
+            f"{name}, line {first_line + 1}: cannot tell whether {', '.join(first[:8])} names the columns or is a row. "
+            "Say which, with --header yes or --header no."
+        )
     filled = max(_filled_width(row) for row in [first, *rest])
-    if not filled <= len(first) or (len(first) < width and not is_header(first, rest, known)):
+    if not filled <= len(first) or (len(first) < width and not has_header):
         raise InputError(
             f"{name}, line {first_line + 1}: it has {len(first)} cells, but most lines have {width}. "
             "Correct the row; if it is a header, give every column a name."
@@ -85,18 +89,20 @@ def take_sample(name: str, head: list[Row], later: list[Row], delimiter: str, tr
             f"{name}, line {first_line + 1}: it has {filled} cells, but most lines have {width}. Correct it."
         )
     # Rows for a model may have nothing in their last columns.
-    is_gappy = filled < min(width, len(first), expected) and not is_header(first, rest, known)
+    is_gappy = filled < min(width, len(first), expected) and not has_header
     count = min(width, len(first), expected) if is_gappy else filled
     first, rest = first[:count], [row[:count] for row in rest]
-    header = first if is_header(first, rest, known) else None
+    header = first if has_header else None
     rows = [row for row in rest if row != header] if header else [first, *rest]
-    text = frozenset(column for column in range(count) if _holds_text([row[column] for row in rows]))
+    text = frozenset(column for column in range(count) if holds_text([row[column] for row in rows]))
     if decimal_comma := _has_decimal_commas(name, rows, text, delimiter):
         rows = [[cell if at in text else cell.replace(",", ".") for at, cell in enumerate(row)] for row in rows]
-    return Sample(name, count, header, rows, first_line, decimal_comma, max(width, len(head[top][1])) > count, text)
+    return Sample(
+        name, count, header, rows, first_line, decimal_comma, max(width, len(head[top][1])) > count, text=text
+    )
 
 
-def count_title_rows(head: list[Row], width: int, body: list[list[str]], known: list[str] | None) -> int:
+def count_title_rows(head: list[Row], width: int, body: list[list[str]], hints: Hints) -> int:
     """Rows at the top that begin with words and are too short or too long for the table.
 
     They count only above a header or, if each is one cell, above anything. Else they are faults to report.
@@ -113,46 +119,11 @@ def count_title_rows(head: list[Row], width: int, body: list[list[str]], known: 
         return 0
     rest = [cells for _, cells in head[odd + 1 :] if len(cells) == width]
     is_prose = all(len(cells) == 1 or cells[0].startswith("#") for _, cells in head[:odd])
-    return odd if is_prose or is_header(head[odd][1], rest, known) else 0
-
-
-def is_header(first: list[str], rest: list[list[str]], known: list[str] | None = None) -> bool:
-    if known and 2 * len({*map(str.casefold, first)} & {*map(str.casefold, known)} - {""}) >= min(
-        len(first), len(known)
-    ):
-        return True
-    beneath = [[row[at] for row in rest[:500] if at < len(row) and row != first] for at in range(len(first))]
-    words = [at for at, cell in enumerate(first) if cell not in GAPS and not looks_like_a_number(cell)]
-    over_numbers = [at for at in words if any(beneath[at]) and not _holds_text(beneath[at])]
-    if not words:
-        return _is_numbered_by_pandas(first, beneath)
-    if any(first[at] in beneath[at] for at in words):
-        return False  # a value recurs, and a name does not
-    if len(words) == sum(map(bool, first)):
-        return True
-    names = [first[at].casefold() for at in words]
-    if any(name in LABEL_NAMES[:3] for name in names) or any(first[at].casefold() == "y" for at in over_numbers):
-        return True
-    # A stray word among numbers is a fault to report, not a header to skip.
-    return bool(over_numbers) and 2 * len(words) >= len(first)
-
-
-def _is_numbered_by_pandas(first: list[str], beneath: list[list[str]]) -> bool:
-    counted = first[1:] if first[0] == "" else first
-    if len(counted) < 3 or counted != [str(at) for at in range(len(counted))]:
-        return False
-    unlike_data = any(cells and not any(cell.lstrip("+-").isdecimal() for cell in cells) for cells in beneath)
-    return first[0] == "" or len(counted) > 5 or unlike_data
+    return odd if is_prose or is_header(head[odd][1], rest, hints._replace(is_header=None)) else 0
 
 
 def _filled_width(cells: list[str]) -> int:
     return next((at for at in range(len(cells), 0, -1) if cells[at - 1]), 0)
-
-
-def _holds_text(cells: list[str]) -> bool:
-    """By majority. Numbers with units or separators count as numbers, so that they are refused and not encoded."""
-    present = [cell for cell in cells[:1000] if cell not in GAPS]
-    return 2 * sum(map(looks_like_a_number, present)) < len(present)
 
 
 def _has_decimal_commas(name: str, rows: list[list[str]], text: frozenset[int], delimiter: str) -> bool:

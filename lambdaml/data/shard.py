@@ -1,7 +1,5 @@
 """Loading one worker's shard, and agreeing with the others on what it means."""
 
-import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
@@ -26,7 +24,6 @@ from lambdaml.sync.group import Group, gather_bytes
 
 # Below this many cells in all, dense is faster than CSR at any density, and spares importing SciPy.
 _ALWAYS_DENSE_CELLS = 1 << 23
-_SAMPLE_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -50,42 +47,19 @@ def load_shard(
     sources = [train, test] if test else [train]
     holdings, wholes = zip(*_read_together(files, group, sources, labels), strict=True)
     for source, whole in zip(sources, wholes, strict=True):
-        if not _count_rows(whole):
+        if not count_rows(whole):
             raise InputError(f"{source.name} has no rows{' with a label' * bool(whole.unlabelled)}. Check the file.")
-    schema = _agree(train, wholes[0], labels)
-    parts = _assemble(holdings[0], wholes[0], train, schema, validation, seed)
-    notes = [note for pair in zip(sources, wholes, strict=True) for note in _notes_on_rows(*pair)]
+    schema = agree(train, wholes[0], labels)
+    parts = assemble(holdings[0], wholes[0], train, schema, validation, seed)
+    notes = [note for pair in zip(sources, wholes, strict=True) for note in _notes_on_rows(*pair, labels)]
     if test:
         notes += check_indices(test, wholes[1].low, wholes[1].high, schema)
         notes += vocabulary.note_unseen(test.name, wholes[1].words, schema)
-        parts["test"] = _assemble(holdings[1], wholes[1], test, schema, 0.0, seed)["train"]
+        parts["test"] = assemble(holdings[1], wholes[1], test, schema, 0.0, seed)["train"]
     if any(whole.gaps for whole in wholes):
         schema = fill_gaps(schema, parts, group)
-    warnings = vocabulary.warnings(schema, _count_rows(wholes[0]))
+    warnings = vocabulary.warnings(schema, count_rows(wholes[0]))
     return Shard(schema, parts, [*vocabulary.notes(schema), *notes], warnings)
-
-
-def load_sample(files: Files, source: Source, labels: LabelKind, size: int) -> tuple[Shard, float]:
-    """About that many bytes from all over the source, and their share of it. Faults in it are left to the job."""
-    pieces, share = deal(source, 2), min(1.0, size / source.size)
-    if share < 1:
-        spread = pieces[:: max(1, len(pieces) // _SAMPLE_PIECES)]
-        kept = min(1.0, share * len(pieces) / len(spread))
-        cut = [piece._replace(stop=piece.start + math.ceil((piece.stop - piece.start) * kept)) for piece in spread]
-    else:
-        cut = pieces
-    holdings = [(piece, read_own(files, source, [piece], labels)) for piece in cut]
-    if not (good := [(piece, own) for piece, own in holdings if not own.survey.fault and own.blocks]):
-        merge(source, pieces, [read_own(files, source, pieces[:1], labels).survey])
-        raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
-    whole = merge(source, pieces, [own.survey for _, own in good])
-    schema = _agree(source, whole, labels)
-    holding = Holding(whole, deque(block for _, own in good for block in own.blocks))
-    data = _assemble(holding, whole, source, schema, 0.0, 0)["train"]
-    if whole.gaps:
-        np.nan_to_num(data.features.data if data.is_sparse else data.features, copy=False)
-    length = sum(piece.stop - piece.start for piece, _ in good) / sum(piece.stop - piece.start for piece in pieces)
-    return Shard(schema, {"train": data}, [], []), length
 
 
 def _read_together(
@@ -119,10 +93,14 @@ def _align_on_rank_0(files: Files, group: Group, source: Source, pieces: list[Pi
     return answer
 
 
-def _notes_on_rows(source: Source, whole: Survey) -> list[str]:
-    dropped = f"{whole.unlabelled:,} rows of {source.name} have no label, and are dropped."
-    filled = f"{whole.gaps:,} missing numbers of {source.name} get the training mean."
-    return [note for note, count in ((dropped, whole.unlabelled), (filled, whole.gaps)) if count]
+def _notes_on_rows(source: Source, whole: Survey, labels: LabelKind) -> list[str]:
+    filled = [f"{whole.gaps:,} missing numbers of {source.name} get the training mean."] * bool(whole.gaps)
+    return note_dropped(source.name, whole.unlabelled, labels) + filled
+
+
+def note_dropped(name: str, rows: int, labels: LabelKind) -> list[str]:
+    lack = "only empty cells" if labels == "none" else "no label"
+    return [f"{rows:,} rows of {name} have {lack}, and are dropped."] * bool(rows)
 
 
 def base_of(source: Source, schema: Schema) -> int:
@@ -144,11 +122,11 @@ def check_indices(source: Source, low: int | None, high: int, schema: Schema) ->
     return [f"{source.name} has features up to index {high}; those beyond the model's {schema.features} are ignored."]
 
 
-def _count_rows(survey: Survey) -> int:
+def count_rows(survey: Survey) -> int:
     return sum(rows for rows, _ in survey.counts.values())
 
 
-def _agree(source: Source, whole: Survey, labels: LabelKind) -> Schema:
+def agree(source: Source, whole: Survey, labels: LabelKind) -> Schema:
     base = 0 if source.format == "libsvm" and whole.low == 0 else 1
     schema = outline(source) or Schema(features=source.width or 0, index_base=base)
     found = whole.high + 1 - base_of(source, schema)
@@ -159,7 +137,7 @@ def _agree(source: Source, whole: Survey, labels: LabelKind) -> Schema:
         raise InputError(f"{source.name} has labels but no features. Check --format.")
     if labels != "classes":
         return schema
-    classes, class_type = list_classes(source, list(whole.spellings), _count_rows(whole))
+    classes, class_type = list_classes(source, list(whole.spellings), count_rows(whole))
     return replace(schema, classes=classes, class_type=class_type)
 
 
@@ -174,10 +152,10 @@ def held_out(first_row: int, rows: int, fraction: float, seed: int) -> NDArray[n
     return mixed < np.uint64(fraction * 2**64)
 
 
-def _assemble(
+def assemble(
     holding: Holding, whole: Survey, source: Source, schema: Schema, validation: float, seed: int
 ) -> dict[str, Dataset]:
-    cells = _count_rows(whole) * schema.features
+    cells = count_rows(whole) * schema.features
     is_dense = source.is_bytes or cells <= _ALWAYS_DENSE_CELLS or cells <= 3 * whole.nonzeros
     first_rows = dict(
         zip(whole.counts, accumulate((rows for rows, _ in whole.counts.values()), initial=0), strict=False)
@@ -187,7 +165,7 @@ def _assemble(
         for number, offset, block in holding.blocks
     ]
     held = sum(int(mask.sum()) for mask in masks if mask is not None)
-    sizes = {"train": _count_rows(holding.survey) - held} | ({"validation": held} if validation else {})
+    sizes = {"train": count_rows(holding.survey) - held} | ({"validation": held} if validation else {})
     coder, encode = LabelCoder(schema), Encoder(schema)
     nonzeros = None if is_dense else holding.survey.nonzeros
     value_type = np.uint8 if source.is_bytes else np.float32

@@ -14,6 +14,7 @@ Row = tuple[int, list[str]]  # its first line, and its cells
 
 SAMPLE_BYTES = 32 << 10
 _ENOUGH_BYTES = 2 << 20
+_TIME = re.compile(r"[0-2]\d:[0-5]\d")
 _PAIR = re.compile(r"(qid|[+-]?\d+):[^:,;]*")
 
 
@@ -56,18 +57,25 @@ def looks_like_libsvm(lines: list[bytes]) -> bool:
     """Most rows with anything beside a label end in pairs, and are mostly pairs."""
     texts = (to_text(line[:2000].replace(BYTE_ORDER_MARK, b"")).partition("#")[0] for line in lines)
     rows = (tokens for text in texts if (tokens := text.split()[:20]) and (tokens[1:] or _PAIR.fullmatch(tokens[0])))
-    marks = [[bool(_PAIR.fullmatch(token)) for token in tokens] for tokens in islice(rows, 200)]
+    found = list(islice(rows, 200))
+    if all(_TIME.fullmatch(token) for tokens in found for token in tokens if ":" in token):
+        return False
+    marks = [[bool(_PAIR.fullmatch(token)) for token in tokens] for tokens in found]
     fitting = sum(2 * sum(row) >= len(row) and any(row[len(row) // 2 :]) for row in marks)
     return fitting > 0 and 2 * fitting >= len(marks)
 
 
-def sample_rows(lines: list[bytes], delimiter: str) -> list[Row]:
+def sample_rows(lines: list[bytes], delimiter: str, has_quotes: bool = True) -> list[Row]:
     """The rows with anything in them. A line with a bad quote is passed over: its worker reports it."""
     rows: list[Row] = []
     start = 0
     for _ in range(20):
         try:
-            rows += ((start + line, cells) for line, cells in read_records(lines[start:], delimiter) if any(cells))
+            rows += (
+                (start + line, cells)
+                for line, cells in read_records(lines[start:], delimiter, has_quotes)
+                if any(cells)
+            )
             break
         except BadQuote as bad:
             if bad.is_open and len(rows) > 1:
@@ -81,7 +89,14 @@ def usual_width(rows: list[Row]) -> int:
     return Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0] if rows else 0
 
 
-def find_delimiter(lines: list[bytes]) -> str:
+def is_unquoted_tsv(lines: list[bytes]) -> bool:
+    """Every line is a whole row by its tabs, and some have quotes that no CSV writer would put."""
+    if len(counts := {line.count(b"\t") for line in lines if line.strip()}) != 1 or counts == {0}:
+        return False
+    return any(not sample_rows([line], "\t") for line in lines if b'"' in line and line.strip(b'"\t '))
+
+
+def find_delimiter(lines: list[bytes], candidates: str = "\t;|, ") -> str:
     """The one that gives most rows alike, and most numbers. Ties go to the one that text is least likely to hold."""
 
     def merit(delimiter: str) -> float:
@@ -91,5 +106,5 @@ def find_delimiter(lines: list[bytes]) -> str:
         points = sum(1 + sum(map(is_plain_number, cells[:50])) for cells in alike)
         return points / len(rows) if 3 * len(alike) >= len(rows) > 0 else 0
 
-    merits = {delimiter: merit(delimiter) for delimiter in "\t;|, " if delimiter.encode() in b"".join(lines[:200])}
+    merits = {delimiter: merit(delimiter) for delimiter in candidates if delimiter.encode() in b"".join(lines[:200])}
     return max(merits, key=merits.__getitem__) if any(merits.values()) else ","

@@ -11,6 +11,8 @@ MAX_CATEGORY_BYTES = 32 << 20  # they are kept in the model file's header
 MAX_LINE_BYTES = 64 << 20
 
 LabelKind: TypeAlias = Literal["classes", "numbers", "none"]
+# Text is compared as it is. Among mixed labels, equal numbers are one class, and so are spellings of true.
+ClassType: TypeAlias = Literal["number", "text", "bool", "mixed"]
 
 
 class DataFile(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +34,8 @@ class Columns(Struct, frozen=True, kw_only=True):
     features: list[int]
     header: list[str] | None = None
     text: list[int] = []  # those of the features that hold categories
+    declared_text: list[int] = []  # and those of these that the user or the file's types say so of
+    has_literal_labels: bool = False  # they came as Python's strings, so "NA" is no gap and "01" no number
     has_numeric_classes: bool = False  # so that a word among the labels is a fault
 
 
@@ -73,6 +77,7 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pinned: bool = False  # file r belongs to rank r
     layouts: dict[int, Layout] = {}  # of the files that are unusual
     delimiter: str = ","
+    has_quotes: bool = True  # else a quote is a character like any other
     decimal_comma: bool = False
     trailing_delimiter: bool = False
     columns: Columns | None = None
@@ -107,7 +112,7 @@ class Schema(Struct, frozen=True, kw_only=True):
     features: int
     index_base: int = 1  # the LIBSVM index of column 0
     classes: list[str] | None = None
-    class_type: Literal["number", "text", "bool"] = "number"
+    class_type: ClassType = "number"
     feature_names: list[str] | None = None
     label_name: str | None = None
     columns: Columns | None = None  # the training table's layout, for files without a header

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lambdaml.data.block import Block, Labels, RowFault
-from lambdaml.data.cells import BYTE_ORDER_MARK, GAPS, MISSING, looks_like_a_number, shown, to_number
+from lambdaml.data.cells import BYTE_ORDER_MARK, GAPS, MISSING, canonical, looks_like_a_number, shown, to_number
 from lambdaml.data.numbers import Positions, Text, parse_numbers
 from lambdaml.data.records import MISPLACED_QUOTE, BadQuote, read_records
 from lambdaml.data.sample import title_of
@@ -21,6 +21,7 @@ class TableParser:
         assert source.columns is not None
         self._source, self._columns, self._kind = source, source.columns, labels
         self._label = None if labels == "none" else source.columns.label
+        self._no_label = GAPS if labels == "numbers" else {""} if source.columns.has_literal_labels else MISSING
         features, is_text = np.array(source.columns.features), np.isin(source.columns.features, source.columns.text)
         self._numeric, self._numeric_places = features[~is_text], np.flatnonzero(~is_text)
         self._text = dict(zip(np.flatnonzero(is_text).tolist(), features[is_text].tolist(), strict=True))
@@ -41,13 +42,20 @@ class TableParser:
         if header is None:
             return False
         try:
-            return self._trimmed(next(read_records([line], self._source.delimiter))[1]) == header
+            return (
+                self._trimmed(next(read_records([line], self._source.delimiter, self._source.has_quotes))[1]) == header
+            )
         except BadQuote:
             return False
 
     def _parse_tidy(self, raw: bytes) -> Block | None:
         """None unless every line has its cells, unquoted and with no gap."""
-        if b'"' in raw or b"\0" in raw or b"\x1a" in raw or (b"\xef" in raw and BYTE_ORDER_MARK in raw):
+        if (
+            (b'"' in raw and self._source.has_quotes)
+            or b"\0" in raw
+            or b"\x1a" in raw
+            or (b"\xef" in raw and BYTE_ORDER_MARK in raw)
+        ):
             return None
         delimiter, count = self._source.delimiter, self._columns.count
         if delimiter == " " and b"\t" in raw:
@@ -65,12 +73,13 @@ class TableParser:
     def _parse_by_row(self, raw: bytes) -> Block:
         rows, fault, unlabelled = list[Row](), None, 0
         try:
-            for line, found in read_records(raw.split(b"\n")[:-1], self._source.delimiter):
+            for line, found in read_records(raw.split(b"\n")[:-1], self._source.delimiter, self._source.has_quotes):
+                unlabelled += bool(found) and not any(found) and self._label is None and found != [""]
                 if not any(found) or (cells := self._trimmed(found)) == self._columns.header:
                     continue
                 if len(cells) != self._columns.count:
                     raise RowFault(line, f"it has {len(cells)} cells, not {self._columns.count}. Correct the row")
-                if self._label is not None and cells[self._label] in (GAPS if self._kind == "numbers" else MISSING):
+                if self._label is not None and cells[self._label] in self._no_label:
                     unlabelled += 1
                 else:
                     rows.append((line, cells))
@@ -118,7 +127,10 @@ class TableParser:
         block = Block.dense(np.empty((len(starts), len(self._columns.features)), np.float32), labels)
         block.values[:, self._numeric_places] = values
         for place, column in self._text.items():
-            block.values[:, place], block.words[place] = words[column].values, words[column].spellings
+            block.values[:, place], block.words[place] = (
+                words[column].values,
+                [*map(canonical, words[column].spellings)],
+            )
         return block
 
     def _is_suspect(self, column: int, spellings: list[str]) -> bool:

@@ -5,9 +5,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from lambdaml.data import packing, sniff
+from lambdaml.data.cells import looks_like_a_number
 from lambdaml.data.columns import Reading
 from lambdaml.data.files import Files
-from lambdaml.data.sample import Sample, count_title_rows, is_header, take_sample
+from lambdaml.data.header import Hints, is_header
+from lambdaml.data.parquet import text_columns
+from lambdaml.data.sample import Sample, count_title_rows, take_sample
+from lambdaml.data.sniff import Row
 from lambdaml.data.source import DataFile, Layout, Source
 from lambdaml.data.vocabulary import warn_of_id
 from lambdaml.errors import InputError
@@ -20,27 +24,29 @@ _PARALLEL_FILES = 8
 def describe_text(files: Files, source: Source, reading: Reading) -> Source:
     with RequestPool(_PARALLEL_FILES) as pool:
         plain, heads = zip(*pool.each(partial(_open, files), source.files), strict=True)
-    if not (filled := [file for file, head in zip(plain, heads, strict=True) if head.strip()]):
+    # A part may hold only the header.
+    filled = [file for file, head in zip(plain, heads, strict=True) if len(head.strip().splitlines()) > 1]
+    if not (filled := filled or [file for file, head in zip(plain, heads, strict=True) if head.strip()]):
         raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
     layouts = {at: Layout(newline="\r") for at, head in enumerate(heads) if sniff.newline_of(head) == "\r"}
     source = replace(source, files=list(plain), layouts=layouts)
-    head = sniff.read_head(files, filled[0])
+    head = sniff.read_head(files, first := filled[0])
     lines, later = head.splitlines(), sniff.later_lines(files, filled, len(head))
-    is_parquet = filled[0].origin is not None and packing.kind_of(files, filled[0].origin) == "parquet"
-    if (
-        is_parquet
-        or reading.format not in (None, "libsvm")
-        or not (reading.format or sniff.looks_like_libsvm(lines + later))
-    ):
-        delimiter = "," if is_parquet else "\t" if reading.format == "tsv" else sniff.find_delimiter(lines)
-        source = replace(source, format="csv", delimiter=delimiter)
-        sample = _sample(files, source, reading, filled[0], lines, later, is_parquet=is_parquet)
-        return _describe_table(
-            source, reading, sample, [head if f == filled[0] else h for f, h in zip(plain, heads, strict=True)]
+    if first.origin and packing.kind_of(files, first.origin) == "parquet":
+        source, sample = replace(source, format="csv"), _sample_parquet(files, first.origin, lines, later)
+    elif reading.format == "libsvm" or (reading.format is None and sniff.looks_like_libsvm(lines + later)):
+        if reading.schema is None and (reading.label is not None or reading.drop or reading.categorical):
+            raise InputError(f"--label, --drop and --categorical need a table, but {source.name} is LIBSVM.")
+        return source
+    else:
+        source = _with_dialect(source, reading, lines)
+        expected = reading.schema.columns.count if reading.schema and reading.schema.columns else 0
+        sample = take_sample(
+            first.name, *_rows(source, first.name, lines, later), source.delimiter, reading.hints(), expected
         )
-    if reading.schema is None and (reading.label is not None or reading.drop or reading.categorical):
-        raise InputError(f"--label, --drop and --categorical choose columns of a table, but {source.name} is LIBSVM.")
-    return source
+    return _describe_table(
+        source, reading, sample, [head if f == first else h for f, h in zip(plain, heads, strict=True)]
+    )
 
 
 def _open(files: Files, file: DataFile) -> tuple[DataFile, bytes]:
@@ -49,29 +55,26 @@ def _open(files: Files, file: DataFile) -> tuple[DataFile, bytes]:
     return file, sniff.read_head(files, file, _PART_BYTES, 8) if file.size else b""
 
 
-def _sample(
-    files: Files,
-    source: Source,
-    reading: Reading,
-    file: DataFile,
-    lines: list[bytes],
-    later: list[bytes],
-    *,
-    is_parquet: bool,
-) -> Sample:
-    if not (rows := sniff.sample_rows(lines, source.delimiter)):
-        raise InputError(f"{file.name} has no rows that can be read. It should be LIBSVM, CSV, TSV, .npy or Parquet.")
-    # Away from the start, a line break may lie inside a cell.
-    later = [line for line in later if line.count(b'"') % 2 == 0]
-    width = sniff.usual_width(rows)
-    more = [row for row in sniff.sample_rows(later, source.delimiter) if len(row[1]) == width or len(rows) < 3]
-    if not is_parquet:
-        return take_sample(file.name, rows, more, source.delimiter, reading.schema.columns if reading.schema else None)
-    from lambdaml.data.parquet import text_columns
+def _with_dialect(source: Source, reading: Reading, lines: list[bytes]) -> Source:
+    if reading.format == "tsv" or sniff.is_unquoted_tsv(lines):
+        return replace(source, format="csv", delimiter="\t", has_quotes=not sniff.is_unquoted_tsv(lines))
+    is_one_text = reading.schema is not None and reading.schema.inputs == len(reading.schema.categories) == 1
+    return replace(source, format="csv", delimiter=sniff.find_delimiter(lines, "\t;|," + " " * (not is_one_text)))
 
-    assert file.origin is not None
-    header, body = rows[0][1], [cells for _, cells in [*rows[1:], *more] if len(cells) == len(rows[0][1])]
-    return Sample(file.name, len(header), header, body, text=text_columns(files, file.origin))
+
+def _rows(source: Source, name: str, lines: list[bytes], later: list[bytes]) -> tuple[list[Row], list[Row]]:
+    if not (rows := sniff.sample_rows(lines, source.delimiter, source.has_quotes)):
+        raise InputError(f"{name} has no rows that can be read. It should be LIBSVM, CSV, TSV, .npy or Parquet.")
+    # Away from the start, a line break may lie inside a cell.
+    whole = [line for line in later if line.count(b'"') % 2 == 0]
+    width, more = sniff.usual_width(rows), sniff.sample_rows(whole, source.delimiter, source.has_quotes)
+    return rows, [row for row in more if len(row[1]) == width or len(rows) < 3]
+
+
+def _sample_parquet(files: Files, file: DataFile, lines: list[bytes], later: list[bytes]) -> Sample:
+    rows, more = _rows(Source(name=file.name, format="csv", files=[]), file.name, lines, later)
+    header, *body = (cells for _, cells in [*rows, *more] if len(cells) == len(rows[0][1]))
+    return Sample(file.name, len(header), header, body, is_typed=True, text=text_columns(files, file))
 
 
 def _describe_table(source: Source, reading: Reading, sample: Sample, heads: list[bytes]) -> Source:
@@ -87,8 +90,9 @@ def _describe_table(source: Source, reading: Reading, sample: Sample, heads: lis
         notes.append(f"What stands above line {sample.first_line + 1} of {sample.name} is a title, and is skipped.")
     if sample.decimal_comma:
         notes.append(f"Commas in the numbers of {source.name} are read as decimal points.")
-    if sample.header and sample.header[-1] == str(sample.count - 1):
-        notes.append(f"The first row of {sample.name} numbers the columns, and is taken for a header.")
+    is_plain = len(sample.text) < sample.count and not any(map(looks_like_a_number, sample.header or ()))
+    if sample.header and not (is_plain or reading.header or reading.schema or sample.is_typed):
+        notes.append(f"The first row of {sample.name} is taken for a header. If it is none, give --header no.")
     ids = [column for column in columns.features if reading.schema is None and sample.counts_rows(column)]
     return replace(
         source,
@@ -104,15 +108,15 @@ def _describe_table(source: Source, reading: Reading, sample: Sample, heads: lis
 
 def _title_lines(source: Source, file: DataFile, head: bytes, sample: Sample) -> int:
     """How many lines stand above a file's table. One whose header is not the first file's is refused."""
-    if not (rows := sniff.sample_rows(head.splitlines(), source.delimiter)):
+    if not (rows := sniff.sample_rows(head.splitlines(), source.delimiter, source.has_quotes)):
         return 0
     if file.name == sample.name:
         return sample.first_line
     width = sniff.usual_width(rows) if sample.is_padded else sample.count
-    line, first = rows[count_title_rows(rows, width, sample.rows, sample.header)]
+    line, first = rows[count_title_rows(rows, width, sample.rows, Hints(names=tuple(sample.header or ())))]
     if sample.header and first[: sample.count] == sample.header and not any(first[sample.count :]):
         return line
-    if is_header(first, sample.rows) and (sample.header or len(sample.text) < sample.count):
+    if is_header(first, sample.rows, Hints()) and (sample.header or len(sample.text) < sample.count):
         theirs = ", ".join(sample.header[:30]) if sample.header else "no header"
         raise InputError(
             f"{file.name}, line {line + 1}: its columns are {', '.join(first[:30])}, but {sample.name} has {theirs}. "

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from lambdaml.data.cells import shown
+from lambdaml.data.cells import is_plain_number, shown
 from lambdaml.data.sample import title_of
 from lambdaml.data.source import MAX_CATEGORIES, MAX_CATEGORY_BYTES, Schema, Source
 from lambdaml.errors import InputError
@@ -27,8 +27,21 @@ def adopt(schema: Schema, source: Source, words: Mapping[int, set[str]]) -> Sche
             f"The text columns of {source.name} exceed the limit of {MAX_CATEGORIES:,} categories or "
             f"{MAX_CATEGORY_BYTES >> 20} MiB, above all {_title(schema, largest)}. Leave it out with --drop."
         )
+    for place, found in words.items():
+        _check_is_text(schema, source, place, found)
     categories = {place: sorted(words[place]) for place in sorted(words)}
     return replace(schema, categories=categories, features=schema.features + count - len(words))
+
+
+def _check_is_text(schema: Schema, source: Source, place: int, words: set[str]) -> None:
+    """A placeholder for missing numbers may have outvoted them in the sample."""
+    assert schema.columns is not None
+    others = [word for word in words if not is_plain_number(word)]
+    if 0 < 2 * len(others) < len(words) and schema.columns.features[place] not in schema.columns.declared_text:
+        raise InputError(
+            f"{source.name}: {_title(schema, place)} holds {shown(min(others))} among numbers. If that stands for a "
+            "missing number, leave the cell empty; else name the column with --categorical or --drop."
+        )
 
 
 def notes(schema: Schema) -> list[str]:
@@ -50,6 +63,9 @@ def warn_of_id(title: str) -> str:
 
 def warnings(schema: Schema, rows: int) -> list[str]:
     found = [warn_of_id(_title(schema, at)) for at, words in schema.categories.items() if len(words) > max(9, rows / 2)]
+    words = [label for label in schema.classes or () if not is_plain_number(label)]
+    if 0 < len(words) < len(schema.classes or ()):
+        found.append(f"The labels mix numbers and words, such as {shown(words[0])}. Each is a class.")
     named = {"the labels": schema.classes or []} | {
         _title(schema, at): words for at, words in schema.categories.items()
     }

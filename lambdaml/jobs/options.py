@@ -72,6 +72,9 @@ class Options:
     test: str | None = _option(None, PLACE, "held-out data to score")
     validation: float = _option(0.0, FRACTION, "the share of training rows to hold out")
     format: str | None = _option(None, one_of("libsvm", "csv", "tsv", "npy"), "the data's format (default: detected)")
+    header: str | None = _option(
+        None, one_of("yes", "no"), "whether a table's first row names its columns (default: detected)"
+    )
     label: str | None = _option(None, COLUMN, "the label's column, by name or by position from 0 (default: detected)")
     label_file: str | None = _option(None, PLACE, "the labels of .npy features")
     test_label_file: str | None = _option(None, PLACE, "the labels of .npy test features")
@@ -144,7 +147,9 @@ class Options:
     patience: int | None = _option(None, COUNT, "end after this many epochs without a better validation loss")
     max_time: float = _option(6 * 3600.0, SECONDS, "stop with a checkpoint after this long")
     max_cost: float | None = _option(None, POSITIVE, "stop with a checkpoint before it costs this many dollars")
-    lifetime: float | None = _option(None, SECONDS, "a worker's life (default: the function's limit; locally 900)")
+    lifetime: float | None = _option(
+        None, SECONDS, "a worker's life (default: the function's limit; locally 900, and none for a script)"
+    )
     checkpoint_every: float = _option(60.0, SECONDS, "the time between checkpoints")
     worker_timeout: float = _option(30.0, SECONDS, "the silence after which a worker counts as dead")
     start_timeout: float = _option(300.0, SECONDS, "the time that all workers have to start")

@@ -69,6 +69,8 @@ class ProcessLauncher(Launcher):
         environment = dict.fromkeys(BLAS_VARIABLES, threads) | os.environ
         if self._password:
             environment[PASSWORD_VARIABLE] = self._password
+        # A script that saves no state must not be cut short where nothing forces that.
+        default_lifetime = marker.options.max_time + DEFAULT_LIFETIME if record.spec.script else DEFAULT_LIFETIME
         self._forget_exited(before=marker.generation)
         starting = {
             c.rank
@@ -76,7 +78,7 @@ class ProcessLauncher(Launcher):
             if c.generation == marker.generation and c.process.poll() is None and c.process.pid not in self._claimed
         }
         for rank in (rank for rank in ranks if rank not in starting):
-            expires = time.time() + (marker.options.lifetime or DEFAULT_LIFETIME)
+            expires = time.time() + (marker.options.lifetime or default_lifetime)
             event = json.dumps(reference_event(record, marker, rank))
             # Run by path and with -P, so that neither a file in the user's folder nor another copy is imported.
             command = [

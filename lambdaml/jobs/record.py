@@ -34,6 +34,7 @@ T = TypeVar("T")
 JOBS = "jobs"
 MANIFEST = "manifest.json"
 _SHARD_LAYOUT = 2  # a release that lays shards out differently parses them again
+SCRIPT_FILES = "model-files/"  # what a script wrote on Lambda. It is kept as a model is
 CODE_FILE = "code.msgpack"
 
 
@@ -95,6 +96,10 @@ class Record:
     @classmethod
     def open(cls, store: DurableStore, name: str) -> Self:
         if (record := cls.find(store, name)) is None:
+            if store.get(sweep_key(name)):
+                raise InputError(
+                    f"{name!r} is a sweep. Name one of its trials, such as {name}-1; Ctrl-C stops them all."
+                )
             raise InputError(
                 f"There is no job {name!r} in {store.url}. "
                 "`lambdaml jobs` lists them; for a job on Lambda, add --on lambda."

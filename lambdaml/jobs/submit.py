@@ -44,6 +44,7 @@ def reading_of(options: Options) -> Reading:
         label=options.label,
         label_file=options.label_file,
         drop=options.drop,
+        header=options.header,
         categorical=options.categorical,
     )
 

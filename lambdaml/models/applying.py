@@ -13,7 +13,7 @@ from lambdaml.data.describe import describe
 from lambdaml.data.encoding import Encoder
 from lambdaml.data.files import Files
 from lambdaml.data.reader import read_all
-from lambdaml.data.shard import base_of, check_indices
+from lambdaml.data.shard import base_of, check_indices, note_dropped
 from lambdaml.data.source import LabelKind
 from lambdaml.data.stripes import deal
 from lambdaml.errors import InputError
@@ -41,7 +41,7 @@ def stream(model: Model, location: str, reading: Reading, notes: list[str]) -> I
     if not rows:
         raise InputError(f"{location} has no rows. Name a file with rows in it.")
     notes += [*check_indices(source, None, high, schema), *encode.notes(location)]
-    notes += [f"{unlabelled:,} rows of {location} have no label, and are dropped."] * bool(unlabelled)
+    notes += note_dropped(location, unlabelled, reading.labels)
 
 
 def predictions(model: Model, features: Matrix, *, probabilities: bool) -> list[Any]:

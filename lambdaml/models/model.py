@@ -28,6 +28,7 @@ class Description(msgspec.Struct, kw_only=True):
     l1: float = 0.0
     schema: Schema
     loss: str | None = None  # likewise
+    seed: int = 0  # with which a network is built, for what is random in it and not in its state_dict
 
 
 class Model(ABC):
@@ -89,7 +90,9 @@ class Model(ABC):
         """Features pass through float32, as in training."""
         schema = schema_of(self)
         if schema.feature_names and any(isinstance(name, str) for name in getattr(X, "columns", ())):
-            X = np.asarray(X)[:, order_by_name(X.columns, schema.feature_names)]
+            X = np.asarray(X.astype(object) if schema.categories else X)[
+                :, order_by_name(X.columns, schema.feature_names)
+            ]
         if schema.means and not hasattr(X, "tocsr"):
             return self._encode(X if isinstance(X, np.ndarray) else np.asarray(X, object))
         is_sparse = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
@@ -127,7 +130,7 @@ class Model(ABC):
     def _typed_classes(self) -> NDArray[Any]:
         classes, class_type = np.array(self.classes), schema_of(self).class_type
         if class_type != "number":
-            return np.asarray(classes == "True") if class_type == "bool" else classes
+            return np.asarray(np.char.lower(classes) == "true") if class_type == "bool" else classes
         numbers = [int(text) if text.lstrip("+-").isdecimal() else float(text) for text in self.classes or ()]
         return np.array(numbers)
 

@@ -50,4 +50,5 @@ def load(path: str | os.PathLike[str], *, model: str | None = None, loss: str | 
     references = [given and user_code.locate(given) for given in (model, loss)]
     with Files() as files:
         code = user_code.gather_functions(files, filter(None, references))
-    return Network(about, arrays, *(user_code.find_function(code, given) if given else None for given in references))
+    build, own_loss = (user_code.find_function(code, given) if given else None for given in references)
+    return Network(about, arrays, build, own_loss)

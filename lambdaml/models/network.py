@@ -1,8 +1,14 @@
 """A trained torch module, and what training shares with it: building the module, its inputs and its loss."""
 
+import copy
 import inspect
 import math
+import random
+import threading
+import traceback
+import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -22,6 +28,27 @@ from lambdaml.models.objective import Arrays, Vector
 Function: TypeAlias = Callable[..., Any]
 
 _SCORING_CELLS = 1 << 17
+_seeding = threading.RLock()
+
+
+def seed_all(*parts: int) -> None:
+    seed = zlib.crc32(repr(parts).encode())
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Afterwards, the caller's random numbers go on as if nothing had happened."""
+    with _seeding, torch.random.fork_rng(devices=[]):
+        before = np.random.get_state(), random.getstate()
+        seed_all(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(before[0])
+            random.setstate(before[1])
 
 
 def build_module(about: Description, function: Function | None) -> nn.Module:
@@ -46,7 +73,16 @@ def forward(module: nn.Module, features: Matrix, schema: Schema, dtype: torch.dt
     dense = features if isinstance(features, np.ndarray) else features.toarray()
     inputs = torch.from_numpy(dense.astype(np.float64 if dtype == torch.float64 else np.float32))
     inputs = inputs.reshape(len(dense), *(schema.shape or (schema.features,)))
-    outputs = module(inputs.div_(255) if schema.pixels else inputs)
+    try:
+        outputs = module(inputs.div_(255) if schema.pixels else inputs)
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        frames = [
+            f for f in traceback.extract_tb(error.__traceback__)[1:] if not f.filename.startswith(torch.__path__[0])
+        ]
+        place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+        raise InputError(
+            f"The network failed on {dtype} inputs of shape {tuple(inputs.shape)}{place}: {type(error).__name__}: {error}"
+        ) from None
     wanted = (len(dense), len(schema.classes or ()) or 1)
     if not isinstance(outputs, Tensor) or not (
         outputs.shape == wanted or outputs.numel() == len(dense) == math.prod(wanted)
@@ -75,9 +111,16 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 
 class Network(Model):
-    def __init__(self, description: Description, arrays: Arrays, build: Function | None, loss: Function | None) -> None:
+    def __init__(
+        self,
+        description: Description,
+        arrays: Arrays,
+        build: Function | None,
+        loss: Function | None,
+        in_training: nn.Module | None = None,
+    ) -> None:
         super().__init__(description, arrays)
-        self._build, self._own_loss = build, loss
+        self._build, self._own_loss, self._in_training = build, loss, in_training
 
     @property
     def _knows_its_loss(self) -> bool:
@@ -86,8 +129,10 @@ class Network(Model):
     @cached_property
     def module(self) -> nn.Module:
         """With the trained weights, and in evaluation mode."""
-        with torch.random.fork_rng(devices=[]):
+        with seeded(self._description.seed):
             module = build_module(self._description, self._build)
+        if self._in_training and not {*module.modules()}.isdisjoint(self._in_training.modules()):
+            module = copy.deepcopy(module)  # the function hands out the same layers each time
         try:
             module.load_state_dict({name: torch.tensor(array) for name, array in self._arrays.items()})
         except RuntimeError as error:

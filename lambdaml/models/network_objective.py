@@ -1,8 +1,5 @@
 """A torch module as an Objective."""
 
-import random
-import threading
-import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +12,17 @@ from lambdaml.errors import InputError
 from lambdaml.models import tensor_tree
 from lambdaml.models.architectures import Affine
 from lambdaml.models.model import Description
-from lambdaml.models.network import Function, Network, build_module, forward, mean_loss, precision_of, to_array
+from lambdaml.models.network import (
+    Function,
+    Network,
+    build_module,
+    forward,
+    mean_loss,
+    precision_of,
+    seed_all,
+    seeded,
+    to_array,
+)
 from lambdaml.models.objective import Arrays, Objective, Vector
 from lambdaml.models.scaling import Moments
 from lambdaml.sync.group import Group
@@ -23,7 +30,6 @@ from lambdaml.sync.group import Group
 _LARGEST_PASS = 4096  # rows of a full batch that go through the network at a time
 _STATISTICS_BATCHES, _STATISTICS_ROWS = 32, 128
 _BatchNorm = nn.modules.batchnorm._BatchNorm
-_seeding = threading.Lock()
 
 
 class Functions(NamedTuple):
@@ -32,13 +38,6 @@ class Functions(NamedTuple):
     build: Function | None = None
     loss: Function | None = None
     optimizer: Function | None = None
-
-
-def _seed_all(*parts: int) -> None:
-    seed = zlib.crc32(repr(parts).encode())
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
 
 
 class NetworkObjective(Objective):
@@ -55,13 +54,13 @@ class NetworkObjective(Objective):
         moments: Moments,
         functions: Functions,
         *,
-        seed: int = 0,
         standardise: bool = True,
+        may_sit_out: bool = False,
     ) -> None:
         super().__init__(about.schema, data, moments.shard_rows)
-        self._about, self._functions, self._seed, self.ridge = about, functions, seed, about.l2
-        with _seeding:
-            _seed_all(seed)
+        self._about, self._functions, self._seed, self.ridge = about, functions, about.seed, about.l2
+        self._may_sit_out = may_sit_out
+        with seeded(about.seed):
             module = self._module = build_module(about, functions.build)
             self._dtype = precision_of(module)
             if any(nn.parameter.is_lazy(each) for each in module.parameters()):
@@ -92,18 +91,18 @@ class NetworkObjective(Objective):
         optimizer = self._optimizer and self._optimizer.state_dict()
         return tensor_tree.flatten([self._buffers(), optimizer]) if self.has_own_state else {}
 
-    def rejoin(self, own_state: Arrays, group: Group) -> None:
+    def rejoin(self, own_state: Arrays, group: Group, *, is_resized: bool) -> None:
         self._share([each for each in self._module.parameters() if not each.requires_grad], group)
         if own_state:
             buffers, optimizer = tensor_tree.unflatten(own_state)
             self._set_buffers(buffers)
-            if self._optimizer:
+            if self._optimizer and not is_resized:
                 self._optimizer.load_state_dict(optimizer)
 
     def loss_gradient(self, x: Vector, batch: NDArray[np.intp] | None = None, draw: int = 0) -> tuple[float, Vector]:
         self._x[:] = x
         self._gradient.fill(0)
-        _seed_all(self._seed, draw)
+        seed_all(self._seed, draw)
         rows, total = np.arange(self.rows) if batch is None else batch, 0.0
         for part in np.array_split(rows, -(-len(rows) // _LARGEST_PASS)) if len(rows) else ():
             for layer in self._norms:
@@ -134,7 +133,7 @@ class NetworkObjective(Objective):
         return self._x.copy()
 
     def snapshot(self, x: Vector, group: Group | None) -> Vector:
-        if group is None and self._norms and self.rows > 1:
+        if (group is None or self._may_sit_out) and self._norms and self.rows > 1:
             self._measure_statistics(x)
         buffers, values = self._buffers(), self.quick_snapshot(x)[self.size :]
         if group and buffers:
@@ -156,7 +155,7 @@ class NetworkObjective(Objective):
         self._set_buffers(list(parts))
         arrays = {name: to_array(tensor) for name, tensor in self._module.state_dict().items()}
         self._set_buffers(kept)
-        return Network(self._about, arrays, self._functions.build, self._functions.loss)
+        return Network(self._about, arrays, self._functions.build, self._functions.loss, self._module)
 
     def _flatten(self) -> tuple[Vector, Vector]:
         if not self._trained:
@@ -175,6 +174,8 @@ class NetworkObjective(Objective):
             return None
         if not isinstance(optimizer := self._functions.optimizer(self._module), torch.optim.Optimizer):
             raise InputError("The function of --optimizer must take the module, and return a torch.optim.Optimizer.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise InputError("LBFGS needs a closure, and an optimiser gets one gradient a step. Use another.")
         return optimizer
 
     def _standardise(self, moments: Moments) -> None:
@@ -191,7 +192,8 @@ class NetworkObjective(Objective):
             outputs.scale[:], outputs.shift[:] = self._target_spread, float(moments.target_mean)
 
     def _measure_statistics(self, x: Vector) -> None:
-        """Afresh on this worker's rows, since it may have only just joined."""
+        """Afresh on this worker's rows, since it may have only just joined, or have sat rounds out."""
+        seed_all(self._seed)
         self._x[:] = x
         rows = np.random.default_rng(self._seed).permutation(self.rows)[: _STATISTICS_BATCHES * _STATISTICS_ROWS]
         momenta: list[Any] = [layer.momentum for layer in self._norms]

@@ -79,7 +79,7 @@ class Objective(ABC):
         """What this worker's objective remembers beside ``x``. Algorithms never see it; checkpoints keep it."""
         return {}
 
-    def rejoin(self, own_state: Arrays, group: Group) -> None:  # noqa: B027
+    def rejoin(self, own_state: Arrays, group: Group, *, is_resized: bool) -> None:  # noqa: B027
         """In place of ``initial``, when going on from a checkpoint."""
 
     def penalty(self, x: Vector) -> float:

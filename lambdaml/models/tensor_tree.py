@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from lambdaml.errors import InputError
 from lambdaml.extras import require
 from lambdaml.models.objective import Arrays
 
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}  # schedulers keep Counters
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -35,7 +37,8 @@ def flatten(value: object) -> Arrays:
         if isinstance(node, bytes):
             return ["bytes", keep(node)]
         if isinstance(node, Mapping):
-            return ["dict", [[describe(key), describe(item)] for key, item in node.items()]]
+            kind = type(node).__name__ if type(node) in _MAPPINGS.values() else "dict"
+            return [kind, [[describe(key), describe(item)] for key, item in node.items()]]
         if kinds := [name for name, kind in _SEQUENCES.items() if isinstance(node, kind)]:
             return [kinds[0], [describe(item) for item in node]]
         if torch and isinstance(node, torch.Tensor) and node.layout == torch.strided:
@@ -55,8 +58,8 @@ def unflatten(arrays: Arrays) -> Any:
         kind, content, *layout = node
         if kind == "plain":
             return content
-        if kind == "dict":
-            return {build(key): build(item) for key, item in content}
+        if kind in _MAPPINGS:
+            return _MAPPINGS[kind]({build(key): build(item) for key, item in content})
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](map(build, content))
         raw = arrays[content]

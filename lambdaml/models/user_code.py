@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -110,8 +111,10 @@ def _imports(tree: ast.Module) -> Iterator[str]:
             yield node.module.partition(".")[0]
 
 
-def imports(folder: Folder, name: str, package: str) -> bool:
-    return package in set(_imports(_parse(folder[name], name)))
+def needs(folder: Folder, package: str) -> bool:
+    """Whether a file imports it at its top level, where nothing can catch a failure."""
+    pattern = rb"^(import|from) %b\b" % re.escape(package).encode()
+    return any(re.search(pattern, text, re.MULTILINE) for name, text in folder.items() if name.endswith(".py"))
 
 
 class _Loader(SourceLoader):

@@ -3,7 +3,7 @@
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeAlias, cast
 
@@ -21,6 +21,7 @@ _HEADER = struct.Struct("<II56s")
 HEADER_BYTES = _HEADER.size
 _GARBAGE_KEYS = 32
 _AUDIT_SECONDS = 2.0
+_FEW_RANKS = 64
 
 
 def garbage_share(keys: int, size: int, workers: int, profile: Profile) -> float:
@@ -120,7 +121,7 @@ class Mailbox:
     def receive(self, letters: Sequence[Letter], blame: Callable[[], Iterable[int]] | None = None) -> list[memoryview]:
         """Wait for these messages. ``blame`` finds who is missing when their senders only pass things on."""
         senders = {self._key(*letter): letter[0] for letter in letters}
-        found = self._wait(list(senders), self._timeout, audit=self.store.profile.volatile)
+        found = self._wait(list(senders), self._timeout, {*senders.values()})
         if len(found) < len(senders):
             missing = set(blame() if blame else ()) or {senders[key] for key in senders.keys() - found.keys()}
             self._watch()  # a rank that gave up first has withdrawn its messages, and is not to blame
@@ -157,16 +158,19 @@ class Mailbox:
         self._uploader.shutdown()
         if self.rank > 0:
             self.store.delete(list(self._garbage))
-            self.store.put(f"{self._prefix}/{self.rank}/done", "\n".join(self._previous).encode())
+            self._say_done()
             self._garbage, self._previous = {}, {}
             return []
-        ranks = {f"{self._prefix}/{rank}/done": rank for rank in range(1, self.workers)}
-        done = self._wait(list(ranks), timeout, audit=False)
+        ranks = {self._done_key(rank): rank for rank in range(1, self.workers)}
+        done, own = self._wait(list(ranks), min(timeout, _AUDIT_SECONDS)), []
+        if len(done) < len(ranks):  # they may be waiting for a round that we will never begin
+            self._say_done()
+            done, own = self._wait(list(ranks), max(timeout - _AUDIT_SECONDS, 0)), [self._done_key(0)]
         if late := [rank for key, rank in ranks.items() if key not in done]:
             return late  # they may still be reading
         theirs = [key for keys in done.values() for key in keys.decode().splitlines()]
         ours = [key for key in theirs if key.startswith(f"{self._prefix}/")]
-        self.store.delete([*self._garbage, *self._previous, *ours, *done])
+        self.store.delete([*self._garbage, *self._previous, *ours, *done, *own])
         self._garbage, self._previous = {}, {}
         return []
 
@@ -175,11 +179,17 @@ class Mailbox:
         self._uploader.shutdown(cancel_futures=True)
         self.store.delete([*self._garbage, *self._previous, *self._current])
 
+    def _say_done(self) -> None:
+        self.store.put(self._done_key(self.rank), "\n".join([str(self.rounds), *self._previous]).encode())
+
+    def _done_key(self, rank: int) -> str:
+        return f"{self._prefix}/{rank}/done"
+
     def _key(self, rank: int, tag: str) -> str:
         # The rank comes before the round, because S3's request rates hold for each prefix.
         return f"{self._prefix}/{rank}/{self.rounds}.{tag}"
 
-    def _wait(self, keys: list[str], timeout: float, *, audit: bool) -> dict[str, bytes]:
+    def _wait(self, keys: list[str], timeout: float, senders: Collection[int] = ()) -> dict[str, bytes]:
         started = time.monotonic()
         found: dict[str, bytes] = {}
         waited, next_audit = 0.0, _AUDIT_SECONDS
@@ -196,14 +206,25 @@ class Mailbox:
                     upload.result()
             if waited >= timeout:
                 break
-            if audit and waited >= next_audit:
+            if senders and waited >= next_audit:
+                self._check_closed(range(self.workers) if self._pushed and self.workers <= _FEW_RANKS else senders)
                 self._audit()
                 next_audit = waited + min(waited, 10 * _AUDIT_SECONDS)
         return found
 
+    def _check_closed(self, ranks: Iterable[int]) -> None:
+        keys = {self._done_key(rank): rank for rank in ranks}
+        for key, done in self.store.get_many(list(keys)).items():
+            if (rounds := int(done.partition(b"\n")[0])) <= self.rounds:
+                raise SyncError(
+                    f"Job {self._job!r}: rank {keys[key]} ended after {rounds} rounds, and rank {self.rank} waits for "
+                    "it in another. All ranks must make the same calls, so each needs as many batches.",
+                    [keys[key]],
+                )
+
     def _audit(self) -> None:
         """Only its writer can tell a lost message from a late one."""
-        if not all(upload.done() for upload in self._uploads):
+        if not self.store.profile.volatile or not all(upload.done() for upload in self._uploads):
             return
         keys = [*self._previous, *self._current]
         if self._pushed:

@@ -1,14 +1,19 @@
 """Hooking the backend into torch.distributed."""
 
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import wraps
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from lambdaml.errors import InputError
 from lambdaml.models import tensor_file, tensor_tree
 from lambdaml.sync.gang import Gang
 from lambdaml.torch._backend import NAME, Backend
@@ -25,6 +30,7 @@ def register() -> None:
 
     def rendezvous(url: str, timeout: timedelta = timedelta(minutes=30), **more: Any) -> Iterator[Any]:
         if gang := Gang.find():
+            _check_place(url, gang)
             _alive.append(store := ChannelStore(gang, f"rendezvous-{len(_alive)}", timeout))
             return iter([(store, gang.rank, gang.workers)])
         try:
@@ -35,6 +41,32 @@ def register() -> None:
 
     handlers["env"] = rendezvous
     _replace_pickle()
+    if "AWS_LAMBDA_FUNCTION_NAME" in os.environ:
+        _load_in_this_process()
+
+
+def _check_place(url: str, gang: Gang) -> None:
+    asked = dict(parse_qsl(urlsplit(url).query))
+    for name, actual in (("rank", gang.rank), ("world_size", gang.workers)):
+        if int(asked.get(name, -1)) not in (-1, actual):
+            raise InputError(
+                f"init_process_group was given {name}={asked[name]}, but under `lambdaml run` it is {actual}. "
+                "That starts a process for each rank, so take mp.spawn out, and use RANK and WORLD_SIZE."
+            )
+
+
+def _load_in_this_process() -> None:
+    """A DataLoader's workers need shared memory, which Lambda lacks."""
+    stock = torch.utils.data.DataLoader.__init__
+
+    def init(self: Any, *arguments: Any, **settings: Any) -> None:
+        if settings.get("num_workers"):
+            warnings.warn("Lambda has no shared memory, so this DataLoader has num_workers=0.", stacklevel=2)
+            settings |= {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False, "timeout": 0}
+            settings.pop("multiprocessing_context", None)
+        stock(self, *arguments, **settings)
+
+    torch.utils.data.DataLoader.__init__ = wraps(stock)(init)
 
 
 def _create(options: Any, _: object) -> Backend:

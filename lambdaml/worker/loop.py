@@ -83,7 +83,7 @@ class Loop:
             return False
         self._quiet_calls, self._quiet_since = 0, time.monotonic()
         if trainer.state.epoch > epoch:
-            trainer.review_epoch()
+            trainer.review(trainer.state.epoch - epoch)
         trainer.note_progress(mailbox.rounds)
         self._pace.decided()
         if self._group.rank == 0:

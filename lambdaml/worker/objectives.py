@@ -29,5 +29,7 @@ def build_objective(options: Options, shard: Shard, moments: Moments, code: Code
     functions = Functions(*(find_function(code, own[name]) if name in own else None for name in FUNCTION_OPTIONS))
     # A model file that is passed on should not tell where its author keeps their files.
     model, loss = split(options.model)[1], options.loss and split(options.loss)[1]
-    about = Description(model=model, l2=options.l2 or 0.0, schema=shard.schema, loss=loss)
-    return NetworkObjective(about, data, moments, functions, seed=options.seed, standardise=standardise)
+    about = Description(model=model, l2=options.l2 or 0.0, schema=shard.schema, loss=loss, seed=options.seed)
+    return NetworkObjective(
+        about, data, moments, functions, standardise=standardise, may_sit_out=(options.participation or 1) < 1
+    )

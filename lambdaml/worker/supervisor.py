@@ -17,7 +17,7 @@ from lambdaml.errors import JobError, SyncError
 from lambdaml.jobs import verdict
 from lambdaml.jobs.documents import Marker, Report
 from lambdaml.jobs.output import OutputWriter
-from lambdaml.jobs.record import Record
+from lambdaml.jobs.record import SCRIPT_FILES, Record
 from lambdaml.models.user_code import split
 from lambdaml.stores.address import PASSWORD_VARIABLE
 from lambdaml.sync.gang import COUNTS_FILE, GANG_VARIABLE, PEER_STATUS, RESTART_STATUS, STATE_FILE, Gang
@@ -42,11 +42,13 @@ class Supervisor:
         with tempfile.TemporaryDirectory(prefix="lambdaml-") as folder:
             gang = self._prepare(folder)
             status = self._attend(self._start(gang), gang)
+            written = self._keep_files(Path(folder, "code")) if self._marker.site.function else 0
         if status:
             raise self._failure(status)
         self._monitor.state = "finished"
-        self._group.barrier()
-        return Outcome("succeeded", "The script ended on every rank.", Report())
+        place = self._record.store.url_of(self._record.folder + SCRIPT_FILES)
+        notes = [f"The files that the script wrote are under {place}, by rank."] * bool(self._group.all_reduce(written))
+        return Outcome("succeeded", "The script ended on every rank.", Report(notes=notes))
 
     def _prepare(self, folder: str) -> Gang:
         """Its collectives also hold the script back until the whole gang is there."""
@@ -75,14 +77,15 @@ class Supervisor:
             GANG_VARIABLE: msgspec.json.encode(gang).decode(),
             "RANK": str(gang.rank),
             "WORLD_SIZE": str(gang.workers),
-            "LOCAL_RANK": "0",  # on Lambda, each rank has a machine to itself
-            "LOCAL_WORLD_SIZE": "1",
+            "LOCAL_RANK": str(gang.rank),
+            "LOCAL_WORLD_SIZE": str(gang.workers),
         }
         if self._invocation.password:
             environment[PASSWORD_VARIABLE] = self._invocation.password
         if self._marker.site.function:
             home = self._unpack(Path(gang.folder, "code"))
             path = os.path.join(home, split(path)[1])
+            environment |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}  # each rank has a machine to itself
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         main = Path(__file__).parents[1] / "_script_main.py"
         command = [sys.executable, "-P", "-u", str(main), path, *self._script.arguments]
@@ -100,6 +103,18 @@ class Supervisor:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
         return str(folder)
+
+    def _keep_files(self, folder: Path) -> int:
+        """What the script wrote in its folder would vanish with the sandbox."""
+        record, count = self._record, 0
+        shipped = {name: content for files in record.code().values() for name, content in files.items()}
+        for path in (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts):
+            name = path.relative_to(folder).as_posix()
+            if name not in shipped or path.read_bytes() != shipped[name]:
+                with path.open("rb") as content:
+                    record.store.put_stream(f"{record.folder}{SCRIPT_FILES}{self._group.rank}/{name}", content)
+                count += 1
+        return count
 
     def _attend(self, process: "subprocess.Popen[bytes]", gang: Gang) -> int:
         self._monitor.state = "running"
@@ -127,7 +142,9 @@ class Supervisor:
             monitor.verdict = verdict.end(self._record, self._marker, "stopped", reason)
         monitor.check()
         if time.time() >= gang.expires:
-            raise SyncError("The script reached its time limit. It goes on from its last lambdaml.save_state().")
+            raise SyncError(
+                "The script reached its time limit. To go on from there, it must call lambdaml.save_state() in time."
+            )
 
     def _reason_to_stop(self) -> str | None:
         if self._monitor.stop_requested:

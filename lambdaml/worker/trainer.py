@@ -50,7 +50,7 @@ class Trainer:
             self.state, self.best_model = self.algorithm.init(objective.initial(group), 0, objective, group), None
         else:
             self.progress, self.state, self.best_model, own_state = restored.snapshot
-            objective.rejoin(own_state, group)
+            objective.rejoin(own_state, group, is_resized=restored.workers != group.workers)
             self.algorithm = build(self.progress.algorithm, asdict(options))
         self._saved_state = self.state if restored else None
         if restored and restored.workers != group.workers:
@@ -72,8 +72,8 @@ class Trainer:
         rule = self._options.target_loss, self._options.patience
         return self.progress.ending if self.progress.ending_rule == rule else None
 
-    def review_epoch(self) -> None:
-        self.progress.ending = self._find_ending()
+    def review(self, new_epochs: int) -> None:
+        self.progress.ending = self._find_ending(new_epochs)
         self.progress.ending_rule = self._options.target_loss, self._options.patience
 
     def note_progress(self, rounds: int) -> None:
@@ -115,7 +115,7 @@ class Trainer:
         totals = group.all_reduce(workload.tally(x, workload.parts))
         return workload.conclude(replace(self.report(count_rounds()), replica_distance=distance), x, totals)
 
-    def _find_ending(self) -> str | None:
+    def _find_ending(self, new_epochs: int) -> str | None:
         options, progress, x = self._options, self.progress, self.state.model
         measure_train = options.target_loss is not None and not self.algorithm.exact_loss
         parts = ["train"] * measure_train + ["validation"] * bool(options.patience)
@@ -127,7 +127,7 @@ class Trainer:
             return REACHED_TARGET
         if (loss := losses.get("validation")) is None or not options.patience:
             return None
-        progress.stale_epochs += 1
+        progress.stale_epochs += new_epochs
         if progress.best_loss is None or loss < progress.best_loss:
             progress.best_loss, progress.stale_epochs, self.best_model = loss, 0, x
         return plateau(options.patience) if progress.stale_epochs >= options.patience else None

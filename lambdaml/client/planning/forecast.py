@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Demand:
     passes: float  # rounds to converge, or epochs
     values: int  # in a round's message
     itemsize: int = 8
+    warnings: Sequence[str] = ()
 
     def megabytes(self, workers: int) -> float:
         state = 10 * self.values * self.itemsize

@@ -14,7 +14,7 @@ from lambdaml.client.target import implied_workers
 from lambdaml.data.files import Files
 from lambdaml.errors import InputError
 from lambdaml.jobs.checking import parse_options, unused
-from lambdaml.jobs.options import MAX_WORKERS
+from lambdaml.jobs.options import MAX_WORKERS, Options
 from lambdaml.jobs.prices import TABLE, load_overrides
 from lambdaml.jobs.processes import count_cores
 from lambdaml.jobs.submit import describe_inputs
@@ -59,7 +59,17 @@ def make_plan(given: Mapping[str, Any]) -> Plan:
     machine = min(here, key=lambda each: each.total_seconds, default=None)
     rent = machine and machine.total_seconds / 3600 * count_cores() * table["machine.core_hour"]
     notes = [*(note for source in sources for note in source.notes), *unused(replace(options, max_cost=None))]
-    return Plan(demand, forecasts, fastest, min(forecasts, key=lambda f: f.total_dollars), machine, rent, notes)
+    cheapest = min(forecasts, key=lambda each: each.total_dollars)
+    notes += [*sources[0].warnings, *demand.warnings, *_caps_passed(options, fastest, cheapest)]
+    return Plan(demand, forecasts, fastest, cheapest, machine, rent, notes)
+
+
+def _caps_passed(options: Options, fastest: Forecast, cheapest: Forecast) -> Iterator[str]:
+    for name, found in (("fastest", fastest), ("cheapest", cheapest)):
+        if found.total_seconds > options.max_time:
+            yield f"The {name} would stop unfinished at --max-time, which is {options.max_time:g} s."
+        if options.max_cost and found.total_dollars > options.max_cost:
+            yield f"The {name} would stop unfinished at --max-cost."
 
 
 def _on_lambda(demand: Demand) -> Iterator[SetUp]:
@@ -74,6 +84,8 @@ def _on_lambda(demand: Demand) -> Iterator[SetUp]:
 
 def _on_this_machine(demand: Demand) -> Iterator[SetUp]:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / MIB if hasattr(os, "sysconf") else math.inf
-    for workers in worker_counts(demand.options, 1, count_cores()):
+    options = demand.options
+    is_fixed = options.workers and ("{rank}" in options.data or implied_workers(replace(options, workers=None)))
+    for workers in [options.workers or 1] if is_fixed else worker_counts(options, 1, count_cores()):
         if workers * demand.megabytes(workers) <= 0.8 * memory:
             yield SetUp(workers, None, "folder")

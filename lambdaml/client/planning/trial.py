@@ -13,8 +13,8 @@ from lambdaml.algorithms.select import build, resolve
 from lambdaml.algorithms.sgd import Sgd
 from lambdaml.client.planning.default import TYPICAL_ROUNDS
 from lambdaml.client.planning.forecast import Demand
+from lambdaml.data.excerpt import load_excerpt
 from lambdaml.data.files import Files
-from lambdaml.data.shard import load_sample
 from lambdaml.data.source import Source
 from lambdaml.jobs.options import Options
 from lambdaml.models import family_of
@@ -36,7 +36,7 @@ def measure_demand(options: Options, files: Files, sources: list[Source]) -> Dem
     # One rank writes no message, so the folder is never touched.
     group = Group(Mailbox(open_store("."), "plan", job="plan", rank=0, workers=1, timeout=1))
     started = time.thread_time()  # which leaves downloading out
-    shard, share = load_sample(files, sources[0], options.labels, _SAMPLE_BYTES)
+    shard, share = load_excerpt(files, sources[0], options.labels, _SAMPLE_BYTES)
     parse_seconds, data = (time.thread_time() - started) / share, shard.parts["train"]
     code = gather_functions(files, options.functions().values())
     objective = build_objective(options, shard, measure(data, group), code)
@@ -64,6 +64,7 @@ def measure_demand(options: Options, files: Files, sources: list[Source]) -> Dem
         parse_seconds=parse_seconds * file_bytes / sources[0].size,
         values=_count_values(name, algorithm, start, objective),
         itemsize=start.itemsize,
+        warnings=shard.warnings,
         **work,
     )
 

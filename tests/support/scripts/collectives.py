@@ -9,9 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+os.environ["AWS_LAMBDA_FUNCTION_NAME"] = "as-if"
+
 import lambdaml
 import lambdaml.torch
 
+with pytest.raises(lambdaml.InputError, match=r"take mp\.spawn out"):
+    dist.init_process_group("lambdaml", rank=0, world_size=8)
+assert torch.utils.data.DataLoader([1], num_workers=1, persistent_workers=True).num_workers == 0
 dist.init_process_group("lambdaml")
 rank = dist.get_rank()
 assert (dist.get_world_size(), dist.get_backend()) == (3, "lambdaml")
