@@ -1,18 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test chaos lint format bench thrift
+.PHONY: demo ready test chaos lint format bench thrift
 
 demo: .venv/demo
 	$(BIN)/python examples/quickstart.py
 
-test: .venv/dev
-	scripts/install-servers.sh
-	$(BIN)/pytest -n 2
+# Three processes on two cores, since many tests wait for timeouts.
+test: ready
+	$(BIN)/pytest -n 3 --dist worksteal
 
-chaos: .venv/dev
-	scripts/install-servers.sh
+chaos: ready
 	$(BIN)/pytest -n 2 --chaos
+
+# Compiled as an installed copy is. Where Python may not cache byte code, every worker would compile it again.
+ready: .venv/dev
+	scripts/install-servers.sh
+	$(BIN)/python -m compileall -q lambdaml handlers tests/support
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -26,8 +30,7 @@ format: .venv/dev
 	$(BIN)/ruff format .
 
 # Needs Debian's liblinear-tools and thrift-compiler.
-bench: .venv/dev
-	scripts/install-servers.sh
+bench: ready
 	$(BIN)/python -m benchmarks
 
 # Needs Thrift's compiler, such as Debian's thrift-compiler.

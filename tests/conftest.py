@@ -17,6 +17,7 @@ from lambdaml.aws.package import Additions
 from lambdaml.aws.runtime import Runtime
 from lambdaml.aws.sources import code_version
 from tests.support import local_lambda, servers
+from tests.support.channels import CHANNELS
 from tests.support.gang import cli
 from tests.support.jobs import Job
 from tests.support.template import Template
@@ -26,8 +27,6 @@ hypothesis.settings.load_profile("suite")
 
 # A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb", "thrift"]
 
 
 def pytest_addoption(parser):

@@ -15,8 +15,9 @@ from lambdaml.algorithms.select import build
 from lambdaml.stores import open_store
 from lambdaml.sync.centre import open_centre
 from tests.support import data
-from tests.support.channels import keys_in
+from tests.support.channels import CHANNELS, keys_in
 from tests.support.gang import in_threads, on_ranks, workers_of
+from tests.support.marks import slow_except
 from tests.support.servers import wait_until
 from tests.test_algorithms import fit, make_objective
 
@@ -140,6 +141,7 @@ def processes(job):
 
 
 @BOTH
+@pytest.mark.parametrize("channel", slow_except(CHANNELS, "folder", "s3", "thrift"), indirect=True)
 def test_it_nears_the_optimum_on_every_channel_and_leaves_nothing(job, channel):
     check_sound(job, job.run(channel=channel, epochs=25))
     assert keys_in(channel) == []

@@ -1,7 +1,9 @@
 """What the emulators let pass and AWS does not: DynamoDB's limits, and S3 Express."""
 
 import json
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,3 +116,21 @@ def test_an_s3_express_bucket_is_a_channel(ministack, monkeypatch):
             store.put_many({"a/1": b"", "a/2": b""})
             assert [entry.key for entry in store.entries("")] == ["a/1", "a/2"]
     assert meter.snapshot()["s3express.put"] == 2
+
+
+def test_messages_are_read_by_obstore_with_boto3s_credentials_and_odd_keys_by_boto3(s3_server, bucket, monkeypatch):
+    with Proxy(s3_server.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.endpoint)
+        Path("credentials").write_text(
+            "[mine]\n"
+            + "".join(f"{n.lower()}={os.environ[n]}\n" for n in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+        )
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "credentials")
+        monkeypatch.setenv("AWS_PROFILE", "mine")
+        with open_store(f"s3://{bucket}/p") as store:
+            store.put_many(items := {"plain/0.all": b"", "é [1]%": b"odd"})
+            assert store.get_many([*items, "absent"]) == items
+    agents = [{k.lower(): v for k, v in r.headers.items()}["user-agent"] for r in proxy.requests if r.method == "GET"]
+    assert sorted(agent.startswith("Boto3") for agent in agents) == [False, False, True]

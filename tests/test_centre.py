@@ -6,8 +6,9 @@ import pytest
 from lambdaml import SyncError
 from lambdaml.stores import open_store
 from lambdaml.sync.centre import Update, open_centre
-from tests.support.channels import keys_in
+from tests.support.channels import CHANNELS, keys_in
 from tests.support.gang import in_threads
+from tests.support.marks import slow_except
 
 
 def centre_on(store, workers):
@@ -27,6 +28,7 @@ def lose_answers(store, chance, lost):
     store.compare_and_swap = unreliable
 
 
+@pytest.mark.parametrize("channel", slow_except(CHANNELS, "folder", "redis", "memcached", "thrift"), indirect=True)
 def test_1000_concurrent_updates_with_retries_give_exactly_their_sum(channel):
     changes, repeats, lost = np.random.default_rng(0).integers(-1000, 1000, (8, 125, 16)).astype(float), [], []
 

@@ -152,6 +152,7 @@ def test_deploy_train_deploy_again_and_destroy(aws):
     assert not [name for name in function_names() if name.startswith("lambdaml-")]
 
 
+@pytest.mark.slow
 def test_an_upload_starts_training_and_destroy_spares_what_is_not_ours(aws):
     s3 = boto3.client("s3")
     s3.create_bucket(Bucket="inbox")

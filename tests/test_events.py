@@ -25,7 +25,7 @@ from tests.support.gang import in_threads
 EXAMPLES = servers.ROOT / "examples/events"
 FUNCTIONS = dict.fromkeys((path.stem for path in EXAMPLES.glob("*.json")), "grad-avg")
 FUNCTIONS |= {"s3-admm": "admm", "later-spellings": "model-avg", "memcached-async": "async-sgd"}
-for covered_elsewhere in ("custom", "own-launch", "own-rank"):
+for covered_elsewhere in ("custom", "images", "own-launch", "own-rank"):
     del FUNCTIONS[covered_elsewhere]
 
 X, Y = data.classification(1000)
@@ -70,7 +70,7 @@ def example(name, tag, rank=0, cache=""):
 
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS))
-def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make_lambda):
+def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make_lambda, request):
     (tag, buckets), service = world, make_lambda()
     client = boto3.client("lambda")
     # A bare host means the usual ports, so the cache gets a loopback address of its own.
@@ -86,6 +86,15 @@ def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make
 
         return in_threads(2, call)
 
+    def run_after_a_crash():
+        claims = sum("heartbeat" in key for key in keys_in(service.store))
+        with ThreadPoolExecutor(1) as pool:
+            crashed = pool.submit(run, 0)
+            servers.wait_until(lambda: sum("heartbeat" in key for key in keys_in(service.store)) > claims)
+            assert service.kill_running()
+            assert {"errorType": "Runtime.ExitError"} in crashed.result()
+        return run(delay=0)
+
     def model_of(results):
         assert results[0] == results[1]
         assert results[0]["state"] == "succeeded", results
@@ -99,15 +108,10 @@ def test_a_shape_trains_the_same_model_twice_and_after_a_crash(name, world, make
             stack.enter_context(servers.thrift_server(host=host, port=27000))
         if name.startswith("memcached"):
             stack.enter_context(servers.memcached_server(host=host, port=11211))
-        first = run(delay=2)
-        second = run(delay=0)
-        claims = sum("heartbeat" in key for key in keys_in(service.store))
-        with ThreadPoolExecutor(1) as pool:
-            crashed = pool.submit(run, 0)
-            servers.wait_until(lambda: sum("heartbeat" in key for key in keys_in(service.store)) > claims)
-            assert service.kill_running()
-            assert {"errorType": "Runtime.ExitError"} in crashed.result()
-        models = {model_of(first), model_of(second), model_of(run(delay=0))}
+        # Ranks of every shape meet in the same way, so without --chaos only some are late, or crash.
+        is_disturbed = name in ("s3", "redis") or request.config.getoption("--chaos")
+        first, second = run(delay=2 * is_disturbed), run(delay=0)
+        models = {model_of(first), model_of(second), *([model_of(run_after_a_crash())] if is_disturbed else ())}
         assert len(models) == 1 or name == "memcached-async"  # whose updates come in any order
 
     result, model = first[0], lambdaml.load(first[0]["model"])

@@ -3,20 +3,25 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lambdaml
 from lambdaml.algorithms import ASYNCHRONOUS
+from lambdaml.client.history import read_history
+from lambdaml.client.leaderboard import standings
+from lambdaml.client.resume import resume
+from lambdaml.client.watch import Observer
 from lambdaml.jobs.record import Record
+from lambdaml.jobs.sweeps import SweepRecord
+from lambdaml.models import tensor_tree
 from lambdaml.stores import open_durable
+from lambdaml.worker.checkpoints import unpack
 from tests.support.gang import cli, cli_json
+from tests.support.marks import slow_except
 
 FIXTURES = Path(__file__).parent / "fixtures"
-JOBS = [
-    (folder.name, name, expected)
-    for folder in sorted(FIXTURES.iterdir())
-    for name, expected in json.loads((folder / "expected.json").read_text()).items()
-]
+JOBS, MORE = (json.loads((FIXTURES / name / "expected.json").read_text()) for name in ("format-1", "format-1-more"))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -28,9 +33,9 @@ def buckets(s3):
             s3.put_object(Bucket=folder.name, Key=str(path.relative_to(folder)), Body=path.read_bytes())
 
 
-@pytest.mark.parametrize(("bucket_name", "name", "expected"), JOBS, ids=[f"{job[0]}-{job[1]}" for job in JOBS])
-def test_an_old_record_model_and_checkpoint_open(bucket_name, name, expected):
-    store = "--store", f"s3://{bucket_name}"
+@pytest.mark.parametrize("name", slow_except(JOBS, "lbfgs", "model-avg", "async"))
+def test_an_old_record_model_and_checkpoint_open(name):
+    store, expected = ("--store", "s3://format-1"), JOBS[name]
     old = cli_json("status", name, *store)
     assert (old["state"], old["objective"], old["rounds"]) == ("succeeded", expected["objective"], expected["rounds"])
     assert lambdaml.load(old["model"]).predict_proba([[0.1, 2]])[0] == pytest.approx(expected["probabilities"])
@@ -46,6 +51,36 @@ def test_an_old_record_model_and_checkpoint_open(bucket_name, name, expected):
         return
     fresh = lambdaml.train(record.spec.options.data, **kept, **{limit: 5})
     assert resumed["objective"] == pytest.approx(fresh.objective, rel=1e-9)
+
+
+def old_job(name):
+    return Record.open(open_durable("s3://format-1-more"), name)
+
+
+@pytest.mark.parametrize("name", MORE)
+def test_an_old_model_of_a_table_and_its_trace_open(name):
+    record = old_job(name)
+    ended = record.marker(2)
+    own = {"model": "s3://format-1-more/net.py:build"} if name == "network" else {}
+    model = lambdaml.load(record.store.url_of(record.folder + ended.report.model), **own)
+    np.testing.assert_allclose(
+        model._scores(model._check([[0.3, "y"], [None, "new"]])), MORE[name]["scores"], atol=1e-6
+    )
+    assert ended.report.objective == MORE[name]["objective"]
+    assert {span["rank"] for span in read_history(record).timeline} == {0, 1}
+
+
+@pytest.mark.parametrize("name", slow_except(MORE, "fedprox", "push-diging", "lloyd", "network"))
+def test_an_old_checkpoint_of_each_later_algorithm_goes_on_as_it_did(name):
+    result = resume(old_job(name), MORE[name]["more"] | {"channel": "channel"}, Observer()).result
+    assert result.objective == pytest.approx(MORE[name]["resumed"], rel=1e-4 if name == "network" else 1e-9)
+
+
+def test_an_old_sweep_and_an_old_scripts_state_open():
+    sweep = standings(SweepRecord.find(open_durable("s3://format-1-more"), "sweep"))
+    assert (sweep.state, sorted(trial["options"]["l2"] for trial in sweep.trials)) == ("succeeded", [0.01, 1])
+    state, _ = tensor_tree.unflatten(unpack((FIXTURES / "format-1-more/script-state.safetensors").read_bytes())[2])
+    assert repr(state) == "{'step': 3, 'w': tensor([1., 1.]), 1: (array([0, 1]), Counter({'a': 1}), b'x')}"
 
 
 @pytest.mark.parametrize("document", ["job.json", "2.json", "manifest.json"])

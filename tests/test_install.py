@@ -16,6 +16,7 @@ import pytest
 from tests.support import data
 from tests.support.gang import cli
 from tests.support.local_lambda import THIS_RUNTIME
+from tests.support.marks import slow_except
 from tests.support.servers import ROOT
 
 
@@ -40,7 +41,7 @@ def from_git(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize("source", slow_except([from_wheel, from_git], from_wheel))
 def test_an_installed_copy_trains(source, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
     run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", source(tmp_path / "source"))

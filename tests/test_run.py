@@ -56,7 +56,8 @@ def test_the_backends_collectives_and_refusals(channel_url):
 
 def test_output_arguments_and_modules_reach_where_they_should():
     script(
-        "from helper import WORD\nprint(WORD, rank, os.environ['LOCAL_RANK'], os.environ['WORLD_SIZE'], sys.argv[1:])\nsys.stderr.write('é')",
+        "from helper import WORD\nprint(WORD, rank, os.environ['LOCAL_RANK'], os.environ['WORLD_SIZE'], sys.argv[1:])\n"
+        "sys.stderr.write('é')",
         "in/job.py",
     )
     Path("in/helper.py").write_text("WORD = 'hello'")

@@ -1,8 +1,8 @@
 """What an algorithm is."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from lambdaml.models.objective import Objective, Vector
 from lambdaml.sync.group import Group
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class State:
     """All that an algorithm remembers. Its arrays are never written to."""
 
@@ -22,8 +22,11 @@ class State:
     converged: bool = False  # a vote, which the next round carries to all ranks
     memory: dict[str, NDArray[Any]] = field(default_factory=dict)
 
-    def remember(self, **values: NDArray[Any] | float) -> Self:
-        return replace(self, memory=self.memory | {name: np.asarray(value) for name, value in values.items()})
+    def remember(self, **values: NDArray[Any] | float) -> "State":
+        memory = self.memory.copy()
+        for name, value in values.items():
+            memory[name] = np.asarray(value)
+        return State(self.model, self.loss, self.step, self.epoch, self.converged, memory)
 
     def number(self, name: str) -> float:
         return float(self.memory[name])

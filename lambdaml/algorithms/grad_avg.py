@@ -1,6 +1,6 @@
 """Gradient averaging."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lambdaml.algorithms.base import State, Synchronous
 from lambdaml.algorithms.sgd import Sgd
@@ -25,5 +25,7 @@ class GradAvg(Sgd, Synchronous):
         gradient = objective.penalised(gradient, state.model)
         lr = self.rate(state, state.epoch)
         model, velocity = self.descend(state.model, state.memory["velocity"], gradient, lr, objective)
-        state = replace(state, step=state.step + 1).remember(velocity=velocity)
+        state = State(
+            state.model, state.loss, state.step + 1, state.epoch, memory=state.memory | {"velocity": velocity}
+        )
         return self.publish(state, model, loss_and_rows, objective)

@@ -117,8 +117,10 @@ class Sgd(Algorithm):
     def publish(self, state: State, model: Vector, loss_and_rows: Vector, objective: Objective) -> State:
         """Take a new global model. Its loss is estimated by the batches of the epoch so far."""
         seen, epoch = state.memory["seen"] + loss_and_rows, state.step // self.batches(objective)
-        loss = float(seen[0] / seen[1]) + objective.penalty(model) if seen[1] else state.loss
-        return replace(state, model=model, loss=loss, epoch=epoch).remember(seen=seen * (epoch == state.epoch))
+        losses, rows = seen.tolist()
+        loss = losses / rows + objective.penalty(model) if rows else state.loss
+        memory = state.memory | {"seen": seen if epoch == state.epoch else np.zeros(2)}
+        return State(model, loss, state.step, epoch, memory=memory)
 
 
 def equal_weight(objective: Objective) -> float:

@@ -67,13 +67,23 @@ class LinearObjective(Objective):
     def loss_gradient(self, x: Vector, batch: NDArray[np.intp] | None = None, draw: int = 0) -> tuple[float, Vector]:
         weight, bias = self._unscale(x)
         columns = np.ascontiguousarray(weight.T)
-        bias += self._scaling.offset
+        if self._scaling.offset:
+            bias += self._scaling.offset
+
+        def sums(features: Matrix, targets: NDArray[Any]) -> tuple[float, Vector, Vector]:
+            scores = features @ columns
+            total, slopes = self._loss.slopes(np.add(scores, bias, out=scores), targets)
+            return total, features.T @ slopes, np.add.reduce(slopes)
+
+        if batch is not None:
+            total, by_weight, by_bias = sums(*self._data.take(batch))
+            return total, self._rescale(by_weight, by_bias)
         total, by_weight, by_bias = 0.0, np.zeros_like(columns), np.zeros_like(bias)
-        for features, targets in self._data.chunks(len(bias)) if batch is None else [self._data.take(batch)]:
-            terms = self._loss(features @ columns + bias, targets)
-            total += terms.total
-            by_weight += features.T @ terms.slopes
-            by_bias += terms.slopes.sum(axis=0)
+        for chunk in self._data.chunks(len(bias)):
+            loss, of_weight, of_bias = sums(*chunk)
+            total += loss
+            by_weight += of_weight
+            by_bias += of_bias
         return total, self._rescale(by_weight, by_bias)
 
     def loss_gradient_hessian(self, x: Vector) -> tuple[float, Vector, Vector]:
@@ -115,7 +125,7 @@ class LinearObjective(Objective):
     def _rescale(self, by_weight: Vector, by_bias: Vector) -> Vector:
         """The chain rule through ``_unscale``."""
         gradient = np.empty((len(by_bias), self._shape[1]))
-        gradient[:, :-1] = (by_weight.T - by_bias[:, None] * self._scaling.center) / self._scaling.scale
+        np.divide(by_weight.T - by_bias[:, None] * self._scaling.center, self._scaling.scale, out=gradient[:, :-1])
         gradient[:, -1] = by_bias
         return gradient.ravel()
 

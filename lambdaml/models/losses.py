@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from lambdaml.models.objective import Vector
 
+_FLIPS = np.array([[1.0], [-1.0]])  # by class: what turns a score into an error
+
 
 class Terms(NamedTuple):
     """A row's Hessian in its scores is ``diag(curvature) - outer(coupling, coupling)``."""
@@ -24,6 +26,10 @@ class Loss(ABC):
 
     @abstractmethod
     def __call__(self, scores: Vector, targets: NDArray[Any]) -> Terms: ...
+
+    def slopes(self, scores: Vector, targets: NDArray[Any]) -> tuple[float, Vector]:
+        """Only the total and the slopes. It may overwrite the scores."""
+        return self(scores, targets)[:2]
 
 
 def _signs(targets: NDArray[Any], outputs: int) -> Vector:
@@ -51,6 +57,16 @@ class Logistic(Loss):
         losses = np.maximum(errors, 0) + np.log1p(np.exp(-np.abs(errors)))
         wrong = np.exp(errors - losses)
         return Terms(float(losses.sum()), -signs * wrong, wrong * (1 - wrong))
+
+    def slopes(self, scores: Vector, targets: NDArray[Any]) -> tuple[float, Vector]:
+        # On a small batch, the number of array operations is all that counts.
+        flips = _FLIPS.take(targets, axis=0)
+        errors = np.multiply(scores, flips, out=scores)
+        losses = np.abs(errors)
+        np.log1p(np.exp(np.negative(losses, out=losses), out=losses), out=losses)
+        losses += np.maximum(errors, 0.0)
+        errors -= losses
+        return float(np.add.reduce(losses, axis=None)), np.multiply(np.exp(errors, out=errors), flips, out=errors)
 
 
 class Softmax(Loss):

@@ -81,7 +81,8 @@ def forward(module: nn.Module, features: Matrix, schema: Schema, dtype: torch.dt
         ]
         place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
         raise InputError(
-            f"The network failed on {dtype} inputs of shape {tuple(inputs.shape)}{place}: {type(error).__name__}: {error}"
+            f"The network failed on {dtype} inputs of shape {tuple(inputs.shape)}{place}: "
+            f"{type(error).__name__}: {error}"
         ) from None
     wanted = (len(dense), len(schema.classes or ()) or 1)
     if not isinstance(outputs, Tensor) or not (

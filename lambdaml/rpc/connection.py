@@ -28,8 +28,8 @@ class Connection:
         """The Blob for the next call, after staging all but the last chunk."""
         view, last = memoryview(data), max(0, len(data) - 1) // CHUNK_BYTES * CHUNK_BYTES
         for start in range(0, last, CHUNK_BYTES):
-            self.calls.stage(bytes(view[start : start + CHUNK_BYTES]))
-        return Blob(data if isinstance(data, bytes) and not last else bytes(view[last:]), len(data))
+            self.calls.stage(view[start : start + CHUNK_BYTES])
+        return Blob(view[last:], len(data))
 
     def receive(self, blob: Any) -> bytes:
         chunks, size = [blob.chunk], len(blob.chunk)

@@ -13,6 +13,7 @@ from lambdaml._version import __version__
 from lambdaml.rpc.generated.ttypes import Account, Blob, Cause, Item, Model, Status, Values
 from lambdaml.rpc.wire import CHUNK_BYTES, LONGEST_WAIT
 from lambdaml.server.memory import Centre, Memory, Sum, Value, refuse
+from lambdaml.sync.heap import reuse_large_buffers
 from lambdaml.sync.patterns import OPERATIONS, as_bytes, reducer
 
 _SIGNAL_BYTES = 4  # the start of a header, in which ranks may differ
@@ -47,6 +48,7 @@ class Session:
     """Nothing changes before a call has come whole, so a client that vanishes leaves nothing half done."""
 
     def __init__(self, memory: Memory) -> None:
+        reuse_large_buffers()
         self._memory = memory
         self._staged: list[bytes] = []
         self._unfetched = memoryview(b"")
@@ -69,7 +71,7 @@ class Session:
             self._memory.stage(len(chunk), self.staged_bytes)
         self._staged.append(chunk)
 
-    def fetch(self) -> bytes:
+    def fetch(self) -> memoryview:
         if not self._unfetched:
             raise refuse(Cause.BAD_REQUEST, "There is nothing to fetch.")
         return self._next_chunk()
@@ -225,7 +227,7 @@ class Session:
         self._unfetched = memoryview(data)
         return Blob(self._next_chunk(), len(data))
 
-    def _next_chunk(self) -> bytes:
-        chunk, rest = bytes(self._unfetched[:CHUNK_BYTES]), self._unfetched[CHUNK_BYTES:]
+    def _next_chunk(self) -> memoryview:
+        chunk, rest = self._unfetched[:CHUNK_BYTES], self._unfetched[CHUNK_BYTES:]
         self._unfetched = rest or memoryview(b"")  # an empty slice would keep the whole alive
         return chunk

@@ -38,6 +38,21 @@ def _send_at_once(request: Any, **_: object) -> None:
     del request.headers["Expect"]
 
 
+@lru_cache(maxsize=4)
+def _cached_session(_environment: frozenset[tuple[str, str]]) -> boto3.Session:
+    return boto3.Session()
+
+
+def _aws_environment() -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+
+
+def session() -> boto3.Session:
+    """The one that clients come from."""
+    with _creation:
+        return _cached_session(_aws_environment())
+
+
 @lru_cache(maxsize=16)
 def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[str, str]]) -> Any:
     config = Config(
@@ -47,7 +62,7 @@ def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[st
         max_pool_connections=2 * PARALLEL_REQUESTS,
         tcp_keepalive=True,
     )
-    session = boto3.Session()
+    session = _cached_session(_environment)
     # Lambda sets AWS_REGION, which other SDKs read and boto3 does not.
     made = session.client(service, session.region_name or os.environ.get("AWS_REGION"), config=config)
     made.meta.events.register("before-sign.s3.PutObject", _send_at_once)
@@ -56,10 +71,9 @@ def _cached_client(service: Any, attempts: int, _environment: frozenset[tuple[st
 
 def client(service: str, attempts: int = 1) -> Any:
     """A client that, by default, never re-sends. It is kept for the sandbox's later invocations."""
-    environment = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
     try:
         with _creation:
-            return _cached_client(service, attempts, environment)
+            return _cached_client(service, attempts, _aws_environment())
     except (exceptions.BotoCoreError, ValueError) as error:
         raise StoreError(
             f"Cannot set up the AWS client for {service}: {str(error).rstrip('.')}. "

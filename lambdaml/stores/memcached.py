@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from pymemcache import exceptions
+from pymemcache.client import base
 from pymemcache.client.base import PooledClient
 
 from lambdaml.errors import InputError, StoreError, StoreUnavailable
@@ -21,6 +22,9 @@ from lambdaml.stores.tls import tls_context
 _ITEM_BYTES = 1_000_000  # the default cap is 1 MiB, overhead included
 _KEYS_PER_COMMAND = 60  # ElastiCache Serverless takes commands of up to 16 KB
 _LEGAL_KEY = re.compile(r"[!-~]{1,250}")
+
+# pymemcache reads 4 KiB at a time, and has no option for that.
+base.RECV_SIZE = 256 << 10
 
 
 class MemcachedStore(RemoteStore):

@@ -24,9 +24,12 @@ from lambdaml.stores.meter import Meter
 from lambdaml.stores.passwords import password_for
 from lambdaml.stores.remote import CONNECT_SECONDS, READ_SECONDS, RemoteStore, batches
 
+Command = tuple[str | bytes | int, ...]
+
 _PREFIX = "lambdaml:"
 _ITEM_BYTES = 32 * MIB
 _KEYS_PER_COMMAND = 1000  # ElastiCache Serverless takes 3,999 arguments
+_BLOCKING_READS = 32
 _LONGEST_BLOCK = READ_SECONDS / 2  # the socket's timeout would cut a longer one
 _PASSING = (
     redis.exceptions.BusyLoadingError,
@@ -53,11 +56,13 @@ class RedisStore(RemoteStore):
             "protocol": 2,
             "socket_timeout": READ_SECONDS,
             "socket_connect_timeout": CONNECT_SECONDS,
+            "socket_read_size": MIB // 4,
             "retry": Retry(NoBackoff(), 0),
         }
         if address.scheme == "rediss":
             settings |= {"ssl": True, "ssl_ca_certs": address.query.get("ca")}
         self._client: Any = redis.Redis(db=int(address.path or 0), **settings)
+        self._idle: list[Any] = []
         cluster = address.flag("cluster")
         self._cluster = self._request("get", self._is_cluster) if cluster is None else cluster
         if self._cluster:
@@ -66,11 +71,11 @@ class RedisStore(RemoteStore):
 
     def put_many(self, items: Mapping[str, bytes]) -> None:
         def write() -> None:
-            pipeline = self._client.pipeline(transaction=False)
+            commands: list[Command] = []
             for key, value in items.items():
-                pipeline.xadd(_PREFIX + key, {b"v": value}, maxlen=1, approximate=False)
-                pipeline.expire(_PREFIX + key, MESSAGE_LIFETIME_SECONDS)
-            pipeline.execute()
+                commands.append(("XADD", _PREFIX + key, "MAXLEN", 1, "*", "v", value))
+                commands.append(("EXPIRE", _PREFIX + key, MESSAGE_LIFETIME_SECONDS))
+            self._run(commands)
 
         self._count_bytes("written", sum(map(len, items.values())))
         self._request("put", write, len(items))
@@ -91,17 +96,12 @@ class RedisStore(RemoteStore):
 
     def wait(self, keys: Sequence[str], timeout: float, waited: float = 0.0) -> dict[str, bytes]:
         deadline = time.monotonic() + timeout
-        # In a cluster one command cannot name keys of different slots, so it blocks on one at a time.
-        width = 1 if self._cluster else _KEYS_PER_COMMAND
         found: dict[str, bytes] = {}
         while missing := [key for key in keys if key not in found]:
             left = deadline - time.monotonic()
             if left <= 0:
                 return found | self.get_many(missing)
-            block = math.ceil(min(left, _LONGEST_BLOCK) * 1000)
-            streams = {_PREFIX + key: 0 for key in missing[:width]}
-            reply = self._request("get", partial(self._client.xread, streams, block=block))
-            found |= {key: value for key, (value, _) in self._unpack(reply).items()}
+            found |= self._block(missing, min(left, _LONGEST_BLOCK))
         return found
 
     def delete(self, keys: Sequence[str]) -> None:
@@ -110,6 +110,41 @@ class RedisStore(RemoteStore):
 
     def close(self) -> None:
         self._client.close()
+
+    def _block(self, keys: list[str], seconds: float) -> dict[str, bytes]:
+        """One blocking read for each key, sent together: a single read would return with the first that comes."""
+        if self._cluster:  # whose pipelines may not block
+            reply = self._request(
+                "get", partial(self._client.xread, {_PREFIX + keys[0]: 0}, block=math.ceil(seconds * 1000))
+            )
+            return {key: value for key, (value, _) in self._unpack(reply).items()}
+        keys = keys[:_BLOCKING_READS]
+        each = math.ceil(seconds * 1000 / len(keys))
+        commands: list[Command] = [("XREAD", "BLOCK", each, "STREAMS", _PREFIX + key, 0) for key in keys]
+        replies = self._request("get", partial(self._run, commands), len(keys))
+        found = {key: reply[0][1][-1][1][1] for key, reply in zip(keys, replies, strict=True) if reply}
+        self._count_bytes("read", sum(map(len, found.values())))
+        return found
+
+    def _run(self, commands: list[Command]) -> list[Any]:
+        """On a connection that we keep: the client's pool and pipeline take longer than a small message does."""
+        if self._cluster:
+            pipeline = self._client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute())
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._client.connection_pool.get_connection()
+        try:
+            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            return [connection.read_response() for _ in commands]
+        except BaseException:
+            connection.disconnect()  # replies may be left unread. It connects again when it is next used
+            raise
+        finally:
+            self._idle.append(connection)
 
     def _is_cluster(self) -> bool:
         try:

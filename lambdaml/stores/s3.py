@@ -3,6 +3,7 @@
 import io
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from lambdaml.stores.base import MIB, DurableStore, Entry
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.pool import RequestPool
 from lambdaml.stores.remote import RemoteStore, batches
+from lambdaml.stores.s3_reader import GaveUp, QuickReader
 
 _DELETE_BATCH = 1000
 
@@ -29,6 +31,7 @@ class S3Store(RemoteStore, DurableStore):
         self._prefix = f"{address.path.rstrip('/')}/" if address.path.rstrip("/") else ""
         self.service = "s3express" if self._buckets[0].endswith("--x-s3") else "s3"
         self._client = aws.client("s3")
+        self._reader = QuickReader(self._client, is_usable=self.service == "s3")
         self._pool = RequestPool(aws.PARALLEL_REQUESTS)
 
     def put_many(self, items: Mapping[str, bytes]) -> None:
@@ -44,8 +47,8 @@ class S3Store(RemoteStore, DurableStore):
         return self._conditional(key, value, partial(self._put_where, key, value, IfMatch=version))
 
     def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
-        found = self._pool.each(self.get_versioned, keys)
-        return {key: item[0] for key, item in zip(keys, found, strict=True) if item}
+        found = self._pool.each(self._get_value, keys)
+        return {key: value for key, value in zip(keys, found, strict=True) if value is not None}
 
     def get_versioned(self, key: str) -> tuple[bytes, str] | None:
         return self._get(key)
@@ -133,6 +136,18 @@ class S3Store(RemoteStore, DurableStore):
                 return False
             raise
         return True
+
+    def _get_value(self, key: str) -> bytes | None:
+        place = self._locate(key)
+        if self._reader.takes(place["Key"]):
+            self._meter.add(self.service, "get")
+            with suppress(GaveUp):
+                value = self._reader.get(place["Bucket"], place["Key"])
+                self._has_answered = True
+                self._count_bytes("read", len(value or b""))
+                return value
+        found = self._get(key)
+        return found and found[0]
 
     def _get(self, key: str, **arguments: str) -> tuple[bytes, str] | None:
         def get() -> tuple[bytes, str] | None:

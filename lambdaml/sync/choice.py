@@ -31,8 +31,11 @@ def sums_on_server(pattern: str, profile: Profile) -> bool:
 
 
 def wave_bytes(workers: int, profile: Profile) -> int:
-    """How much a rank may send in one round. A small cache takes a large vector in several."""
-    return max(1, profile.wave_bytes // workers)
+    """How much a rank may send in one round. A small cache takes a large vector in several.
+
+    So does the server, which copies and sums a segment fastest while that is in its processor's cache.
+    """
+    return max(1, min(profile.wave_bytes // workers, profile.segment_bytes if profile.sums else profile.wave_bytes))
 
 
 def count_segments(size: int, workers: int, profile: Profile) -> int:

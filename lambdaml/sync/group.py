@@ -4,7 +4,7 @@ import struct
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -15,14 +15,18 @@ from lambdaml.errors import InputError, SyncError
 from lambdaml.sync import arrays, bfloat16, neighbours, patterns
 from lambdaml.sync.background import Pending, Queue
 from lambdaml.sync.choice import choose, sums_on_server, wave_bytes
+from lambdaml.sync.heap import reuse_large_buffers
 from lambdaml.sync.mailbox import Mailbox, Payload
 from lambdaml.sync.patterns import OPERATIONS, Array, Merge
 from lambdaml.sync.topologies import topology_of
 
 T = TypeVar("T")
 
+_LARGE_BYTES = 128 << 10
 _FEW_VALUES = 256  # fewer are scores or counts, and are never compressed
 _FRAME = struct.Struct("<QQ")  # the size of a rank's whole value, and of the part in this round
+
+_name_of = cache(str)  # NumPy takes longer to name a dtype than a small round takes to sum
 
 
 class Group:
@@ -77,7 +81,9 @@ class Group:
             raise InputError(f"group_size must be a whole number of 1 or more, not {group_size!r}.")
         if group_size is None and not across_groups:
             raise InputError("across_groups=False reduces within groups. Give their size as group_size.")
-        description = f"all_reduce({op}, {array.dtype}, {array.shape}{f', {group_size}' if group_size else ''})"
+        description = (
+            f"all_reduce({op}, {_name_of(array.dtype)}, {array.shape}{f', {group_size}' if group_size else ''})"
+        )
 
         def reduce(flat: Array) -> Any:
             count = self.workers
@@ -177,7 +183,12 @@ class Group:
         group_size: int | None = None,
         merge_at: Callable[[int], Merge] | None = None,
     ) -> Array:
+        if self.workers == 1:
+            with self._round(description):
+                return flat.copy()
         mailbox, out = self._mailbox, np.empty_like(flat)
+        if flat.nbytes >= _LARGE_BYTES:
+            reuse_large_buffers()
         on_server = sums_on_server(self._pattern, mailbox.store.profile) and not (group_size or merge_at)
         plain = patterns.reducer(OPERATIONS[op], flat.dtype)
         step = max(1, self._wave_bytes() // flat.itemsize)
@@ -189,10 +200,8 @@ class Group:
                 return merge_at(start + position) if merge_at else plain
 
             with self._round(description):
-                if self.workers == 1:
-                    total: Payload = own
-                elif on_server:
-                    total = mailbox.reduce_on_server(own, op, flat.dtype.str)
+                if on_server:
+                    total: Payload = mailbox.reduce_on_server(own, op, flat.dtype.str)
                 elif group_size and group_size > 1:
                     total = patterns.tree(mailbox, own, merge(0), group_size)
                 elif pattern == "segmented":
@@ -295,7 +304,7 @@ def sum_with_counts(
     group: Group, counts: Sequence[float] | Array, vector: Array, compress: str | None = None
 ) -> tuple[Array, Array]:
     """The sums of a few numbers and of a vector, in one round. Only the vector is compressed."""
-    description = f"sum({vector.dtype}, {len(counts)} + {vector.size})"
+    description = f"sum({len(counts)} + {vector.size} x {vector.itemsize} bytes)"
     if compress:
         totals, total = group._sum_as_bfloat16(np.asarray(counts), vector, description)
         return totals.astype(np.float64), total.astype(vector.dtype, copy=False)
@@ -312,7 +321,7 @@ def mix(
 ) -> Array:
     """This rank's row of ``W x``, added up in rank order. The functions take a rank and the step."""
     weights = dict(sorted(weights_of(group.rank, step).items()))
-    description = f"gossip({x.dtype}, {x.shape})"
+    description = f"gossip({_name_of(x.dtype)}, {x.shape})"
     parts = group._swap(x.reshape(-1), list(weights), targets_of(group.rank, step), description)
     terms = [weight * part for weight, part in zip(weights.values(), parts, strict=True)]
     return patterns.fold(terms, np.add).reshape(x.shape)

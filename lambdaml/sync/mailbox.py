@@ -101,7 +101,10 @@ class Mailbox:
 
     def _delete_garbage(self) -> None:
         # Deleting in batches keeps a request out of most small rounds.
-        if garbage_share(len(self._garbage), sum(self._garbage.values()), self.workers, self.store.profile) >= 1:
+        if (
+            self._garbage
+            and garbage_share(len(self._garbage), sum(self._garbage.values()), self.workers, self.store.profile) >= 1
+        ):
             self.store.delete(list(self._garbage))
             self._garbage = {}
 

@@ -32,6 +32,7 @@ class Pace:
     def longest_quiet(self) -> float:
         """How long ranks may work alone before they should compare clocks."""
         return min(
+            max((self._marker.deadline - time.time()) / 2, 0.05),
             self._invocation.lifetime / 20,
             self._marker.options.checkpoint_every / 2,
             self._monitor.budget.longest_quiet(),

@@ -9,6 +9,8 @@ import redis
 
 from lambdaml.stores import open_store
 
+CHANNELS = ["folder", "s3", "redis", "memcached", "dynamodb", "thrift"]
+
 
 def keys_in(url):
     parts = urlsplit(url)
