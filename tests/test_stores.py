@@ -230,7 +230,7 @@ def test_s3_knows_its_own_write_when_the_answer_was_lost(proxied):
 
 def test_s3_never_takes_403_for_not_yet(proxied):
     store, faults, _ = proxied
-    faults.append(s3_error(403, "AccessDenied"))
+    faults += [s3_error(403, "AccessDenied")] * 2  # for obstore, and for boto3, which then explains it
     with pytest.raises(StoreError, match=r"denied.*s3:ListBucket"):
         store.wait(["key"], 60)
 

@@ -76,4 +76,4 @@ class Gang(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def failures(cls) -> list[BaseException]:
         """What this process's collectives failed with, whatever the script then made of it."""
-        return [group._failure for group in _groups if group._failure]
+        return [failure for group in _groups if (failure := group._rounds.failure)]

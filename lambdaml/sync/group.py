@@ -1,7 +1,5 @@
-"""The collectives."""
+"""The public collectives, and the few more that our own algorithms use."""
 
-import struct
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -11,20 +9,17 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from lambdaml.errors import InputError, SyncError
-from lambdaml.sync import arrays, bfloat16, neighbours, patterns
-from lambdaml.sync.background import Pending, Queue
-from lambdaml.sync.choice import choose, sums_on_server, wave_bytes
-from lambdaml.sync.heap import reuse_large_buffers
-from lambdaml.sync.mailbox import Mailbox, Payload
-from lambdaml.sync.patterns import OPERATIONS, Array, Merge
+from lambdaml.errors import InputError
+from lambdaml.sync import arrays, neighbours, patterns
+from lambdaml.sync.background import Pending
+from lambdaml.sync.mailbox import Mailbox
+from lambdaml.sync.patterns import OPERATIONS, Array
+from lambdaml.sync.rounds import Rounds
 from lambdaml.sync.topologies import topology_of
 
 T = TypeVar("T")
 
-_LARGE_BYTES = 128 << 10
 _FEW_VALUES = 256  # fewer are scores or counts, and are never compressed
-_FRAME = struct.Struct("<QQ")  # the size of a rank's whole value, and of the part in this round
 
 _name_of = cache(str)  # NumPy takes longer to name a dtype than a small round takes to sum
 
@@ -44,13 +39,9 @@ class Group:
         compress: str | None = None,
     ) -> None:
         self._mailbox = mailbox
-        self._pattern = pattern
+        self._rounds = Rounds(mailbox, pattern)
         self._leave = leave
-        self._failure: BaseException | None = None
-        self._closed = False
         self._compress = compress
-        self._queue = Queue()
-        self._neighbours = neighbours.Neighbours(mailbox)
         self._gossip_steps = 0
 
     @property
@@ -88,48 +79,40 @@ class Group:
         def reduce(flat: Array) -> Any:
             count = self.workers
             if group_size and not across_groups:
-                total, count = self._reduce_within(flat, op, description, group_size)
+                total, count = self._rounds.reduce_within(flat, op, description, group_size)
             elif self._compress and op in ("sum", "mean") and flat.dtype.kind == "f" and flat.size >= _FEW_VALUES:
-                total = self._sum_as_bfloat16(np.empty(0), flat, description, group_size)[1].astype(flat.dtype)
+                total = self._rounds.sum_as_bfloat16(np.empty(0), flat, description, group_size)[1].astype(flat.dtype)
             else:
-                total = self._reduce(flat, op, description, group_size)
+                total = self._rounds.reduce(flat, op, description, group_size)
             return restore(self._narrow(total.reshape(array.shape), array, op, count))
 
-        return self._queue.start(partial(reduce, flat.copy())) if async_op else reduce(flat)
+        return self._rounds.queue.start(partial(reduce, flat.copy())) if async_op else reduce(flat)
 
     def reduce_scatter(self, x: Any, op: str = "sum") -> Any:
         """This rank's share of ``all_reduce(x, op)``, cut along the first axis as by ``numpy.array_split``."""
         array = arrays.to_numpy(x)
         if array.ndim == 0:
             raise InputError("reduce_scatter cuts along the first axis, and a scalar has none. Use all_reduce.")
-        if self.workers == 1 or self._choose(array.nbytes) != "segmented":
+        if self.workers == 1 or self._rounds.choose(array.nbytes) != "segmented":
             return arrays.restorer(x)(np.array_split(self.all_reduce(array, op), self.workers)[self.rank].copy())
-        wide = self._widen(array, op)
-        merge = patterns.reducer(OPERATIONS[op], wide.dtype)
-        shares = np.array_split(wide, self.workers)
-        waves = max(1, -(-wide.nbytes // self._wave_bytes()))
-        totals = []
-        for parts in zip(*(np.array_split(share.reshape(-1), waves) for share in shares), strict=True):
-            with self._round(f"reduce_scatter({op}, {array.dtype}, {array.shape})"):
-                totals.append(np.frombuffer(patterns.scatter(self._mailbox, parts, merge), wide.dtype))
-        own = np.concatenate(totals).reshape(shares[self.rank].shape)
+        own = self._rounds.scatter(self._widen(array, op), op, f"reduce_scatter({op}, {array.dtype}, {array.shape})")
         return arrays.restorer(x)(self._narrow(own, array, op, self.workers))
 
     def all_gather(self, x: Any) -> list[Any]:
         """Every rank's ``x``, in rank order. Their shapes may differ."""
         restore = arrays.restorer(x)
-        return [restore(arrays.decode(data)) for data in self._gather(arrays.encode(arrays.to_numpy(x)))]
+        return [restore(arrays.decode(data)) for data in self._rounds.gather(arrays.encode(arrays.to_numpy(x)))]
 
     def broadcast(self, x: Any, root: int = 0) -> Any:
         """The ``x`` of rank ``root``. The other ranks may pass None."""
         if not 0 <= root < self.workers:
             raise InputError(f"root must be a rank from 0 to {self.workers - 1}, not {root}.")
         own = arrays.encode(arrays.to_numpy(x)) if self.rank == root else b""
-        return arrays.restorer(x)(arrays.decode(self._gather(own, f"broadcast(root={root})")[root]))
+        return arrays.restorer(x)(arrays.decode(self._rounds.gather(own, f"broadcast(root={root})")[root]))
 
     def barrier(self) -> None:
         """Return once every rank has called this."""
-        self._gather(b"", "barrier()")
+        self._rounds.gather(b"", "barrier()")
 
     def neighbor_average(self, x: Any, topology: Any = "ring") -> Any:
         """The weighted mean of ``x`` over this rank and its neighbours. It waits only for those.
@@ -159,11 +142,11 @@ class Group:
 
     def close(self) -> None:
         """Remove the run's messages. Rank 0 waits for the other ranks to close."""
-        if not self._closed:
-            self._mailbox.is_cancelled = self._failure is not None
-            self._queue.drain()
-            self._closed = True
-            self._leave(self._failure)
+        if not self._rounds.is_closed:
+            self._mailbox.is_cancelled = self._rounds.failure is not None
+            self._rounds.queue.drain()
+            self._rounds.is_closed = True
+            self._leave(self._rounds.failure)
 
     def __enter__(self) -> Self:
         return self
@@ -172,107 +155,8 @@ class Group:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         is_success = isinstance(error, SystemExit) and not error.code
-        self._failure = self._failure or (None if is_success else error)
+        self._rounds.failure = self._rounds.failure or (None if is_success else error)
         self.close()
-
-    def _reduce(
-        self,
-        flat: Array,
-        op: str,
-        description: str,
-        group_size: int | None = None,
-        merge_at: Callable[[int], Merge] | None = None,
-    ) -> Array:
-        if self.workers == 1:
-            with self._round(description):
-                return flat.copy()
-        mailbox, out = self._mailbox, np.empty_like(flat)
-        if flat.nbytes >= _LARGE_BYTES:
-            reuse_large_buffers()
-        on_server = sums_on_server(self._pattern, mailbox.store.profile) and not (group_size or merge_at)
-        plain = patterns.reducer(OPERATIONS[op], flat.dtype)
-        step = max(1, self._wave_bytes() // flat.itemsize)
-        for start in range(0, max(flat.size, 1), step):
-            part, target = flat[start : start + step], out[start : start + step]
-            own, pattern = patterns.as_bytes(part), self._choose(part.nbytes)
-
-            def merge(position: int, start: int = start) -> Merge:
-                return merge_at(start + position) if merge_at else plain
-
-            with self._round(description):
-                if on_server:
-                    total: Payload = mailbox.reduce_on_server(own, op, flat.dtype.str)
-                elif group_size and group_size > 1:
-                    total = patterns.tree(mailbox, own, merge(0), group_size)
-                elif pattern == "segmented":
-                    patterns.segmented(mailbox, part, merge, target)
-                    continue
-                else:
-                    total = patterns.combine(mailbox, pattern, own, merge(0))
-                target[:] = np.frombuffer(total, flat.dtype)
-        return out
-
-    def _sum_as_bfloat16(
-        self, exact: Array, flat: Array, description: str, group_size: int | None = None
-    ) -> tuple[Array, Array]:
-        def merge_at(position: int) -> Merge:
-            return bfloat16.adder(0 if position else exact.size)
-
-        wire = self._reduce(bfloat16.pack(exact, flat), "sum", f"bf16 {description}", group_size, merge_at)
-        return bfloat16.unpack(wire, exact.size)
-
-    def _reduce_within(self, flat: Array, op: str, description: str, size: int) -> tuple[Array, int]:
-        first = self.rank - self.rank % size
-        members = range(first, min(first + size, self.workers))
-        parts = self._swap(flat, members, members, f"within {description}")
-        return patterns.fold(parts, OPERATIONS[op]).copy(), len(members)
-
-    def _swap(self, flat: Array, sources: Sequence[int], targets: Sequence[int], description: str) -> list[Array]:
-        with self._round(description, is_full=False):
-            return self._neighbours.swap(flat, sources, targets)
-
-    def _gather(self, own: bytes, description: str = "all_gather()") -> list[bytes]:
-        pattern = self._choose(0)
-        if pattern == "segmented":
-            pattern = "one-hop"  # each rank's value is a segment already
-        step = max(1, self._wave_bytes() // (1 if pattern == "one-hop" else 3))  # a tree stores it thrice
-        pieces: list[list[memoryview]] = [[] for _ in range(self.workers)]
-        start, longest = 0, 1
-        while start < longest:
-            part = own[start : start + step]
-            framed = _FRAME.pack(len(own), len(part)) + part
-            with self._round(description):
-                joined = framed if self.workers == 1 else patterns.combine(self._mailbox, pattern, framed, b"".join)
-            rest = memoryview(joined)
-            for received in pieces:
-                whole, size = _FRAME.unpack_from(rest)
-                received.append(rest[_FRAME.size : _FRAME.size + size])
-                rest, longest = rest[_FRAME.size + size :], max(longest, whole)
-            start += step
-        return [b"".join(received) for received in pieces]
-
-    @contextmanager
-    def _round(self, description: str, *, is_full: bool = True) -> Iterator[None]:
-        started = time.monotonic()
-        self._queue.drain()
-        if self._closed or self._failure:
-            raise SyncError("This group is closed, or one of its collectives has failed. Connect again.")
-        try:
-            self._mailbox.begin(description)
-            yield
-            if is_full:
-                self._mailbox.finish()
-        except BaseException as error:
-            self._failure = error
-            raise
-        finally:
-            self._queue.count_wait(started)
-
-    def _choose(self, size: int) -> str:
-        return choose(self._pattern, size, self.workers, self._mailbox.store.profile)
-
-    def _wave_bytes(self) -> int:
-        return wave_bytes(self.workers, self._mailbox.store.profile)
 
     @staticmethod
     def _widen(array: Array, op: str) -> Array:
@@ -293,11 +177,11 @@ class Group:
 
 def gather_bytes(group: Group, own: bytes) -> list[bytes]:
     """Every rank's bytes, in rank order."""
-    return group._gather(own)
+    return group._rounds.gather(own)
 
 
 def blocked_seconds(group: Group) -> float:
-    return group._queue.blocked_seconds
+    return group._rounds.queue.blocked_seconds
 
 
 def sum_with_counts(
@@ -306,9 +190,9 @@ def sum_with_counts(
     """The sums of a few numbers and of a vector, in one round. Only the vector is compressed."""
     description = f"sum({len(counts)} + {vector.size} x {vector.itemsize} bytes)"
     if compress:
-        totals, total = group._sum_as_bfloat16(np.asarray(counts), vector, description)
+        totals, total = group._rounds.sum_as_bfloat16(np.asarray(counts), vector, description)
         return totals.astype(np.float64), total.astype(vector.dtype, copy=False)
-    joined = group._reduce(np.concatenate((counts, vector), dtype=vector.dtype), "sum", description)
+    joined = group._rounds.reduce(np.concatenate((counts, vector), dtype=vector.dtype), "sum", description)
     return joined[: len(counts)].astype(np.float64), joined[len(counts) :]
 
 
@@ -322,14 +206,14 @@ def mix(
     """This rank's row of ``W x``, added up in rank order. The functions take a rank and the step."""
     weights = dict(sorted(weights_of(group.rank, step).items()))
     description = f"gossip({_name_of(x.dtype)}, {x.shape})"
-    parts = group._swap(x.reshape(-1), list(weights), targets_of(group.rank, step), description)
+    parts = group._rounds.swap(x.reshape(-1), list(weights), targets_of(group.rank, step), description)
     terms = [weight * part for weight, part in zip(weights.values(), parts, strict=True)]
     return patterns.fold(terms, np.add).reshape(x.shape)
 
 
 def start(group: Group, collective: Callable[[], T]) -> "Pending[T]":
     """Run a function that makes collective calls in the background, after those started before."""
-    return group._queue.start(collective)
+    return group._rounds.queue.start(collective)
 
 
 @contextmanager
@@ -342,4 +226,4 @@ def meanwhile(group: Group, collective: Callable[[], T]) -> "Iterator[Pending[T]
         group._mailbox.is_cancelled = True
         raise
     finally:
-        group._queue.drain()
+        group._rounds.queue.drain()

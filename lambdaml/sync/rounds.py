@@ -1,0 +1,137 @@
+"""Collectives on flat arrays and bytes, as rounds of messages. Once one has failed, none may follow."""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from lambdaml.errors import SyncError
+from lambdaml.sync import bfloat16, patterns
+from lambdaml.sync.background import Queue
+from lambdaml.sync.choice import choose, sums_on_server, wave_bytes
+from lambdaml.sync.heap import reuse_large_buffers
+from lambdaml.sync.mailbox import Mailbox, Payload
+from lambdaml.sync.neighbours import Neighbours
+from lambdaml.sync.patterns import OPERATIONS, Array, Merge
+
+_LARGE_BYTES = 128 << 10
+_FRAME = struct.Struct("<QQ")  # the size of a rank's whole value, and of the part in this round
+
+
+class Rounds:
+    def __init__(self, mailbox: Mailbox, pattern: str) -> None:
+        self.mailbox, self.rank, self.workers = mailbox, mailbox.rank, mailbox.workers
+        self.queue = Queue()
+        self.failure: BaseException | None = None
+        self.is_closed = False
+        self._pattern, self._neighbours = pattern, Neighbours(mailbox)
+
+    def reduce(
+        self,
+        flat: Array,
+        op: str,
+        description: str,
+        group_size: int | None = None,
+        merge_at: Callable[[int], Merge] | None = None,
+    ) -> Array:
+        if self.workers == 1:
+            with self._round(description):
+                return flat.copy()
+        mailbox, out = self.mailbox, np.empty_like(flat)
+        if flat.nbytes >= _LARGE_BYTES:
+            reuse_large_buffers()
+        on_server = sums_on_server(self._pattern, mailbox.store.profile) and not (group_size or merge_at)
+        plain = patterns.reducer(OPERATIONS[op], flat.dtype)
+        step = max(1, self._wave_bytes() // flat.itemsize)
+        for start in range(0, max(flat.size, 1), step):
+            part, target = flat[start : start + step], out[start : start + step]
+            own, pattern = patterns.as_bytes(part), self.choose(part.nbytes)
+
+            def merge(position: int, start: int = start) -> Merge:
+                return merge_at(start + position) if merge_at else plain
+
+            with self._round(description):
+                if on_server:
+                    total: Payload = mailbox.reduce_on_server(own, op, flat.dtype.str)
+                elif group_size and group_size > 1:
+                    total = patterns.tree(mailbox, own, merge(0), group_size)
+                elif pattern == "segmented":
+                    patterns.segmented(mailbox, part, merge, target)
+                    continue
+                else:
+                    total = patterns.combine(mailbox, pattern, own, merge(0))
+                target[:] = np.frombuffer(total, flat.dtype)
+        return out
+
+    def sum_as_bfloat16(
+        self, exact: Array, flat: Array, description: str, group_size: int | None = None
+    ) -> tuple[Array, Array]:
+        def merge_at(position: int) -> Merge:
+            return bfloat16.adder(0 if position else exact.size)
+
+        wire = self.reduce(bfloat16.pack(exact, flat), "sum", f"bf16 {description}", group_size, merge_at)
+        return bfloat16.unpack(wire, exact.size)
+
+    def reduce_within(self, flat: Array, op: str, description: str, size: int) -> tuple[Array, int]:
+        first = self.rank - self.rank % size
+        members = range(first, min(first + size, self.workers))
+        parts = self.swap(flat, members, members, f"within {description}")
+        return patterns.fold(parts, OPERATIONS[op]).copy(), len(members)
+
+    def scatter(self, whole: Array, op: str, description: str) -> Array:
+        """This rank's share of the reduced array."""
+        merge, shares = patterns.reducer(OPERATIONS[op], whole.dtype), np.array_split(whole, self.workers)
+        waves, totals = max(1, -(-whole.nbytes // self._wave_bytes())), []
+        for parts in zip(*(np.array_split(share.reshape(-1), waves) for share in shares), strict=True):
+            with self._round(description):
+                totals.append(np.frombuffer(patterns.scatter(self.mailbox, parts, merge), whole.dtype))
+        return np.concatenate(totals).reshape(shares[self.rank].shape)
+
+    def swap(self, flat: Array, sources: Sequence[int], targets: Sequence[int], description: str) -> list[Array]:
+        with self._round(description, is_full=False):
+            return self._neighbours.swap(flat, sources, targets)
+
+    def gather(self, own: bytes, description: str = "all_gather()") -> list[bytes]:
+        pattern = self.choose(0)
+        if pattern == "segmented":
+            pattern = "one-hop"  # each rank's value is a segment already
+        step = max(1, self._wave_bytes() // (1 if pattern == "one-hop" else 3))  # a tree stores it thrice
+        pieces: list[list[memoryview]] = [[] for _ in range(self.workers)]
+        start, longest = 0, 1
+        while start < longest:
+            part = own[start : start + step]
+            framed = _FRAME.pack(len(own), len(part)) + part
+            with self._round(description):
+                joined = framed if self.workers == 1 else patterns.combine(self.mailbox, pattern, framed, b"".join)
+            rest = memoryview(joined)
+            for received in pieces:
+                whole, size = _FRAME.unpack_from(rest)
+                received.append(rest[_FRAME.size : _FRAME.size + size])
+                rest, longest = rest[_FRAME.size + size :], max(longest, whole)
+            start += step
+        return [b"".join(received) for received in pieces]
+
+    @contextmanager
+    def _round(self, description: str, *, is_full: bool = True) -> Iterator[None]:
+        started = time.monotonic()
+        self.queue.drain()
+        if self.is_closed or self.failure:
+            raise SyncError("This group is closed, or one of its collectives has failed. Connect again.")
+        try:
+            self.mailbox.begin(description)
+            yield
+            if is_full:
+                self.mailbox.finish()
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            self.queue.count_wait(started)
+
+    def choose(self, size: int) -> str:
+        return choose(self._pattern, size, self.workers, self.mailbox.store.profile)
+
+    def _wave_bytes(self) -> int:
+        return wave_bytes(self.workers, self.mailbox.store.profile)
