@@ -15,7 +15,7 @@ os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1"
 import numpy as np
 
 import lambdaml
-from benchmarks import services
+from benchmarks import bare, services
 from benchmarks.page import Comparison, duration, publish, publish_comparisons, table
 from lambdaml.client.planning.rounds import Link, time_round
 from lambdaml.jobs.prices import TABLE
@@ -24,6 +24,7 @@ from lambdaml.sync.traffic import waves_of
 
 KIB, MIB = 1 << 10, 1 << 20
 MOST_TIMES_GLOO = {"folder": 1.5, "Thrift": 1.5, "Redis": 2, "Memcached": 2.75}
+SERVERS = "Thrift", "Redis", "Memcached"
 
 
 def on_processes(workers: int, work: Callable, *arguments: object) -> dict[str, float]:
@@ -48,11 +49,11 @@ def interleave(calls: dict[str, Callable], barrier: Callable, repeats: int, in_a
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
-def beside_gloo(rank: int, workers: int, channels: dict[str, str], folder: str) -> dict[str, list[float]]:
+def beside_gloo(rank: int, workers: int, channels: dict[str, str], echo: str) -> dict[str, list[float]]:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=workers)
+    dist.init_process_group("gloo", init_method=f"file://{channels['folder']}/meeting", rank=rank, world_size=workers)
     large, small = np.ones(32 * MIB // 4, np.float32), np.ones(KIB // 4, np.float32)
     tensor = torch.zeros(large.size)
     with ExitStack() as stack:
@@ -61,6 +62,8 @@ def beside_gloo(rank: int, workers: int, channels: dict[str, str], folder: str) 
             for name, url in channels.items()
         }
         calls = {name: partial(group.all_reduce, large) for name, group in groups.items()}
+        for name in SERVERS:
+            calls[f"bare {name}"] = bare.mover(echo if name == "Thrift" else channels[name], rank, workers, large.nbytes)
         times = interleave(calls | {"gloo": partial(dist.all_reduce, tensor)}, dist.barrier, 7, 3)
         calls = {f"small {name}": partial(groups[name].all_reduce, small) for name in ("Redis", "Memcached")}
         times |= interleave(calls, dist.barrier, 9, 300)
@@ -88,8 +91,11 @@ def predicted(times: dict[str, float], workers: int, pattern: str, size: int) ->
 def main() -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        channels = {name: stack.enter_context(services.cache(name.lower())) for name in list(MOST_TIMES_GLOO)[1:]}
-        times = on_processes(4, beside_gloo, {"folder": folder} | channels, folder)
+        channels = {name: stack.enter_context(services.cache(name.lower())) for name in SERVERS}
+        times = on_processes(4, beside_gloo, {"folder": folder} | channels, stack.enter_context(bare.echo_server()))
+    floors = [(name, times[f"bare {name}"], MOST_TIMES_GLOO[name] * times["gloo"], times[name]) for name in SERVERS]
+    header = "channel", "only moving the bytes", "the target allows", "LambdaML"
+    publish("floors", table(header, ((name, *map(duration, seconds)) for name, *seconds in floors)))
     rows = [
         Comparison(f"32 MiB, {name}", times[name], "gloo", times["gloo"], 1 / most)
         for name, most in MOST_TIMES_GLOO.items()
