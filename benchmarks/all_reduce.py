@@ -62,9 +62,9 @@ def beside_gloo(rank: int, workers: int, channels: dict[str, str], echo: str) ->
             for name, url in channels.items()
         }
         calls = {name: partial(group.all_reduce, large) for name, group in groups.items()}
-        for name in SERVERS:
-            calls[f"bare {name}"] = bare.mover(echo if name == "Thrift" else channels[name], rank, workers, large.nbytes)
-        times = interleave(calls | {"gloo": partial(dist.all_reduce, tensor)}, dist.barrier, 7, 3)
+        for name, url in (channels | {"Thrift": echo}).items():
+            calls[f"bare {name}"] = bare.least_work(url, rank, workers, large)
+        times = interleave(calls | {"gloo": partial(dist.all_reduce, tensor)}, dist.barrier, 15, 3)
         calls = {f"small {name}": partial(groups[name].all_reduce, small) for name in ("Redis", "Memcached")}
         times |= interleave(calls, dist.barrier, 9, 300)
     dist.destroy_process_group()
@@ -93,8 +93,10 @@ def main() -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         channels = {name: stack.enter_context(services.cache(name.lower())) for name in SERVERS}
         times = on_processes(4, beside_gloo, {"folder": folder} | channels, stack.enter_context(bare.echo_server()))
-    floors = [(name, times[f"bare {name}"], MOST_TIMES_GLOO[name] * times["gloo"], times[name]) for name in SERVERS]
-    header = "channel", "only moving the bytes", "the target allows", "LambdaML"
+    floors = [
+        (name, times[f"bare {name}"], most * times["gloo"], times[name]) for name, most in MOST_TIMES_GLOO.items()
+    ]
+    header = "channel", "the bare work", "the target allows", "LambdaML"
     publish("floors", table(header, ((name, *map(duration, seconds)) for name, *seconds in floors)))
     rows = [
         Comparison(f"32 MiB, {name}", times[name], "gloo", times["gloo"], 1 / most)

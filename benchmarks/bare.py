@@ -1,12 +1,14 @@
-"""Moving a large all-reduce's bytes without LambdaML: nobody waits for a peer, sums or keeps a result."""
+"""The least that a large all-reduce must do, without LambdaML: nobody waits for a peer, frames or checks."""
 
 import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
+import numpy as np
 import redis
 from pymemcache.client.base import Client
 
@@ -36,30 +38,55 @@ def echo_server() -> Iterator[str]:
             server.shutdown()
 
 
-def mover(url: str, rank: int, workers: int, size: int) -> Callable[[], None]:
-    """A rank sends ``size`` bytes. From a summing server it gets as many; from a cache, its peers' parts and sums."""
-    address = urlsplit(url)
+def _echoer(place: tuple, size: int) -> Callable[[], None]:
+    """A server that sums takes a rank's vector and gives as much back."""
+    connection, buffer = socket.create_connection(place), bytearray(SEGMENT_BYTES)
+
+    def move() -> None:
+        for _ in range(size // SEGMENT_BYTES):
+            connection.sendall(buffer)
+            _fill(connection, buffer)
+
+    return move
+
+
+def _mover(url: str, rank: int, workers: int, size: int) -> Callable[[], None]:
+    """Through a store, a rank writes one vector's worth, and reads its peers' parts and then their sums."""
+    address, value = urlsplit(url), bytes(SEGMENT_BYTES)
     place = address.hostname, address.port
     if address.scheme == "tcp":
-        connection, buffer = socket.create_connection(place), bytearray(SEGMENT_BYTES)
-
-        def echo() -> None:
-            for _ in range(size // SEGMENT_BYTES):
-                connection.sendall(buffer)
-                _fill(connection, buffer)
-
-        return echo
+        return _echoer(place, size)
     if address.scheme == "redis":
-        client, value = redis.Redis(*place, socket_read_size=256 << 10), bytes(SEGMENT_BYTES)
-    else:
+        client = redis.Redis(*place, socket_read_size=256 << 10)
+        put, get, delete = client.set, client.get, client.delete
+    elif address.scheme == "memcached":
         client, value = Client(place, no_delay=True, default_noreply=False), bytes(profiles.memcached(0).segment_bytes)
-    keys = [f"bare-{rank}-{index}" for index in range(size // len(value))]
-    wanted = (keys * 2)[: 2 * len(keys) * (workers - 1) // workers]
+        put, get, delete = client.set, client.get, client.delete
+    else:
+        put, get, delete = Path.write_bytes, Path.read_bytes, Path.unlink
+    names = [f"bare-{rank}-{index}" for index in range(size // len(value))]
+    keys = names if address.scheme else [Path(url, name) for name in names]
 
-    def through_cache() -> None:
+    def move() -> None:
         for key in keys:
-            client.set(key, value)
-        for key in wanted:
-            client.get(key)
+            put(key, value)
+        for key in (keys * 2)[: 2 * len(keys) * (workers - 1) // workers]:
+            get(key)
+        for key in keys:
+            delete(key)
 
-    return through_cache
+    return move
+
+
+def least_work(url: str, rank: int, workers: int, vector: np.ndarray) -> Callable[[], object]:
+    """Move the bytes, add up one rank's share, and fill a new array."""
+    move, shares = _mover(url, rank, workers, vector.nbytes), np.split(vector, workers)
+    total = np.zeros_like(shares[0])
+
+    def work() -> object:
+        move()
+        for share in shares[1:]:
+            np.add(total, share, out=total)
+        return vector.copy()
+
+    return work
