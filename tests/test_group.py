@@ -72,6 +72,25 @@ def test_a_clean_exit_leaves_only_foreign_keys(channel, pattern):
     assert keys_in(channel) == before
 
 
+@pytest.mark.parametrize("workers", [2, 5])
+def test_lap_by_lap_gives_the_same_bits_and_holds_fewer_messages(workers):
+    laps, size = 40, 40 * 32 * workers
+    store = MemoryStore(Profile(split_bytes=256, segment_bytes=128, lap_by_lap=True))
+    results = in_memory(workers, lambda group: group.all_reduce(values(group.rank, size)).tobytes(), store)
+    assert results == [tree_sum([values(rank, size) for rank in range(workers)]).tobytes()] * workers
+    sums, parts = laps * workers, laps * workers * (workers - 1)
+    assert store.writes.total() == sums + parts
+    assert store.most_values < sums + parts * 0.9
+
+
+def test_a_vector_of_several_laps_passes_through_redis_and_leaves_nothing(channel_url):
+    url, size = channel_url("redis"), 4_000_000
+    before = keys_in(url)
+    results = on_ranks(3, lambda group: group.all_reduce(values(group.rank, size)).tobytes(), url)
+    assert results == [tree_sum([values(rank, size) for rank in range(3)]).tobytes()] * 3
+    assert keys_in(url) == before
+
+
 def test_32_mib_pass_through_a_default_memcached(channel_url):
     vector = np.arange(8 << 20, dtype=np.float32) % 1000
 

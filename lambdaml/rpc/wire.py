@@ -17,11 +17,25 @@ _LENGTH = struct.Struct("!i")
 _LARGE_BYTES = 64 << 10
 
 
+class _Incoming(io.RawIOBase):
+    """Unlike ``makefile``, this does not keep the socket open after its ``close``."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._connection.recv_into(buffer)
+
+
 class _Frames(TTransportBase, CReadableTransport):  # type: ignore[misc]
     """TFramedTransport's frames. That one copies each several times, which took most of the server's time."""
 
     def __init__(self, connection: socket.socket, frame_bytes: int) -> None:
         self._connection, self._frame_bytes = connection, frame_bytes
+        self._incoming = io.BufferedReader(_Incoming(connection))  # which fills new bytes without zeroing them first
         self._frame = io.BytesIO()
         self._unsent: list[bytes | memoryview] = []
 
@@ -35,12 +49,9 @@ class _Frames(TTransportBase, CReadableTransport):  # type: ignore[misc]
     def read(self, size: int) -> bytes:
         if data := self._frame.read(size):
             return data
-        self._fill(memoryview(header := bytearray(_LENGTH.size)))
-        if not 0 < (length := _LENGTH.unpack(header)[0]) <= self._frame_bytes:
+        if not 0 < (length := _LENGTH.unpack(self._receive(_LENGTH.size))[0]) <= self._frame_bytes:
             raise TTransportException(TTransportException.SIZE_LIMIT, f"a frame claims {length} bytes")
-        self._frame = io.BytesIO(bytes(length))
-        with self._frame.getbuffer() as buffer:
-            self._fill(buffer)
+        self._frame = io.BytesIO(self._receive(length))
         return self._frame.read(size)
 
     def write(self, data: bytes | memoryview) -> None:
@@ -52,12 +63,10 @@ class _Frames(TTransportBase, CReadableTransport):  # type: ignore[misc]
             for data in run if is_large else [b"".join(run)]:
                 self._connection.sendall(data)
 
-    def _fill(self, buffer: memoryview) -> None:
-        done = 0
-        while done < len(buffer):
-            if not (size := self._connection.recv_into(buffer[done:])):
-                raise TTransportException(TTransportException.END_OF_FILE, "the connection was closed")
-            done += size
+    def _receive(self, size: int) -> bytes:
+        if len(data := self._incoming.read(size)) < size:
+            raise TTransportException(TTransportException.END_OF_FILE, "the connection was closed")
+        return data
 
 
 def protocol_over(connection: socket.socket, frame_bytes: int = FRAME_BYTES) -> Any:

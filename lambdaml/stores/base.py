@@ -23,6 +23,7 @@ class Profile:
     one_hop_workers: int = 8  # up to here, everyone may read everyone
     split_bytes: int = 256 * KIB  # a vector from this size on is worth reducing in segments
     segment_bytes: int = 2 * MIB  # the largest segment
+    lap_by_lap: bool = False  # whether a rank stays one segment a peer ahead, and deletes those that are summed
     wave_bytes: int = 1 << 40  # the most that all ranks together may write in one round
     volatile: bool = False  # whether it may drop a message
     sums: bool = False  # whether it is our parameter server
@@ -70,6 +71,10 @@ class Store(ABC):
 
     def put(self, key: str, value: bytes) -> None:
         self.put_many({key: value})
+
+    def put_behind(self, header: bytes, payloads: Mapping[str, bytes | memoryview]) -> None:
+        """Write values that all begin with this header."""
+        self.put_many({key: b"".join((header, payload)) for key, payload in payloads.items()})
 
     def get(self, key: str) -> bytes | None:
         return self.get_many([key]).get(key)

@@ -38,8 +38,11 @@ class FolderStore(DurableStore):
         self._meter = meter
 
     def put_many(self, items: Mapping[str, bytes]) -> None:
-        for key, value in items.items():
-            with self._draft(key, value) as draft:
+        self.put_behind(b"", items)
+
+    def put_behind(self, header: bytes, payloads: Mapping[str, bytes | memoryview]) -> None:
+        for key, payload in payloads.items():
+            with self._draft(key, payload, header) as draft:
                 os.replace(draft, self.url_of(key))
 
     def put_stream(self, key: str, content: IO[bytes]) -> Entry:
@@ -161,12 +164,12 @@ class FolderStore(DurableStore):
         """Nothing stays open."""
 
     @contextmanager
-    def _draft(self, key: str, value: bytes) -> Iterator[str]:
+    def _draft(self, key: str, value: bytes | memoryview, header: bytes = b"") -> Iterator[str]:
         folder = os.path.dirname(self.url_of(key))
         draft = os.path.join(folder, f".draft-{secrets.token_hex(8)}")
         try:
             with open(self._create(draft), "wb") as file:
-                file.write(value)
+                file.writelines((header, value))
             yield draft
         except OSError as error:
             raise self._refused("write", key, error) from None
@@ -174,7 +177,7 @@ class FolderStore(DurableStore):
             with suppress(OSError):
                 os.unlink(draft)
         self._meter.add("folder", "put")
-        self._meter.add("folder", "bytes_written", len(value))
+        self._meter.add("folder", "bytes_written", len(header) + len(value))
 
     @staticmethod
     def _create(path: str) -> int:

@@ -24,7 +24,7 @@ _KEYS_PER_COMMAND = 60  # ElastiCache Serverless takes commands of up to 16 KB
 _LEGAL_KEY = re.compile(r"[!-~]{1,250}")
 
 # pymemcache reads 4 KiB at a time, and has no option for that.
-base.RECV_SIZE = 256 << 10
+base.RECV_SIZE = 128 << 10
 
 
 class MemcachedStore(RemoteStore):
@@ -55,8 +55,9 @@ class MemcachedStore(RemoteStore):
             if self._client.set_many(values, MESSAGE_LIFETIME_SECONDS):
                 raise StoreUnavailable(f"{self.url} did not store a value. Give it more memory (-m).")
 
-        self._count_bytes("written", sum(map(len, items.values())))
-        for batch in batches(list(items), self._values_per_request):
+        self._count_bytes("written", size := sum(map(len, items.values())))
+        # pymemcache copies the values of a request to join them, which costs large ones more than a request does.
+        for batch in batches(list(items), 1 if size > len(items) * _ITEM_BYTES // 2 else self._values_per_request):
             self._request("put", partial(write, batch), len(batch))
 
     def put_if_absent(self, key: str, value: bytes) -> bool:

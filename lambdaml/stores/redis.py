@@ -12,13 +12,14 @@ from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
+from redis.connection import PythonRespSerializer
 from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from lambdaml.errors import InputError, StoreError, StoreUnavailable
 from lambdaml.stores import profiles
 from lambdaml.stores.address import PASSWORD_VARIABLE, Address
-from lambdaml.stores.base import MESSAGE_LIFETIME_SECONDS, MIB, Store
+from lambdaml.stores.base import KIB, MESSAGE_LIFETIME_SECONDS, MIB, Store
 from lambdaml.stores.chunked import Chunked
 from lambdaml.stores.meter import Meter
 from lambdaml.stores.passwords import password_for
@@ -28,6 +29,7 @@ Command = tuple[str | bytes | int, ...]
 
 _PREFIX = "lambdaml:"
 _ITEM_BYTES = 32 * MIB
+_LARGE_BYTES = 64 * KIB
 _KEYS_PER_COMMAND = 1000  # ElastiCache Serverless takes 3,999 arguments
 _BLOCKING_READS = 32
 _LONGEST_BLOCK = READ_SECONDS / 2  # the socket's timeout would cut a longer one
@@ -75,9 +77,9 @@ class RedisStore(RemoteStore):
             for key, value in items.items():
                 commands.append(("XADD", _PREFIX + key, "MAXLEN", 1, "*", "v", value))
                 commands.append(("EXPIRE", _PREFIX + key, MESSAGE_LIFETIME_SECONDS))
-            self._run(commands)
+            self._run(commands, is_large=size > _LARGE_BYTES * len(items))
 
-        self._count_bytes("written", sum(map(len, items.values())))
+        self._count_bytes("written", size := sum(map(len, items.values())))
         self._request("put", write, len(items))
 
     def put_if_absent(self, key: str, value: bytes) -> bool:
@@ -126,7 +128,7 @@ class RedisStore(RemoteStore):
         self._count_bytes("read", sum(map(len, found.values())))
         return found
 
-    def _run(self, commands: list[Command]) -> list[Any]:
+    def _run(self, commands: list[Command], *, is_large: bool = False) -> list[Any]:
         """On a connection that we keep: the client's pool and pipeline take longer than a small message does."""
         if self._cluster:
             pipeline = self._client.pipeline(transaction=False)
@@ -138,7 +140,12 @@ class RedisStore(RemoteStore):
         except IndexError:
             connection = self._client.connection_pool.get_connection()
         try:
-            connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+            if is_large:  # hiredis packs faster, but copies each value
+                packer = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
+                packed = [piece for command in commands for piece in packer.pack(*command)]
+            else:
+                packed = connection.pack_commands(commands)
+            connection.send_packed_command(packed, check_health=False)
             return [connection.read_response() for _ in commands]
         except BaseException:
             connection.disconnect()  # replies may be left unread. It connects again when it is next used

@@ -112,14 +112,17 @@ class Mailbox:
         header = _HEADER.pack(self._signals, *self._call)
         keyed = {self._key(self.rank, tag): payload for tag, payload in payloads.items()}
         self._current |= {key: len(payload) for key, payload in keyed.items()}
-
-        def upload() -> None:
-            self.store.put_many({key: b"".join((header, payload)) for key, payload in keyed.items()})
-
         if background:
-            self._uploads.append(self._uploader.submit(upload))
+            self._uploads.append(self._uploader.submit(self.store.put_behind, header, keyed))
         else:
-            upload()
+            self.store.put_behind(header, keyed)
+
+    def discard(self, tags: Iterable[str]) -> None:
+        """Give up the messages of the oldest send in the background, which all their readers have read."""
+        self._uploads.pop(0).result()  # a write that is being retried could otherwise follow the deletion
+        for key in (self._key(self.rank, tag) for tag in tags):
+            self._garbage[key] = self._current.pop(key)
+        self._delete_garbage()
 
     def receive(self, letters: Sequence[Letter], blame: Callable[[], Iterable[int]] | None = None) -> list[memoryview]:
         """Wait for these messages. ``blame`` finds who is missing when their senders only pass things on."""

@@ -89,28 +89,66 @@ def segmented(mailbox: Mailbox, flat: Array, merge_at: Callable[[int], Merge], o
 
     ``merge_at`` gives the merge for the segment that starts at a position.
     """
-    rank, workers = mailbox.rank, mailbox.workers
-    count = count_segments(flat.nbytes, workers, mailbox.store.profile)
-    cuts = [slice(*ends) for ends in pairwise(flat.size * index // count for index in range(count + 1))]
-    laps = [range(first, min(first + workers, count)) for first in range(0, count, workers)]
-    for lap in laps:
-        parts = {f"part{index}": as_bytes(flat[cuts[index]]) for index in lap if index % workers != rank}
-        mailbox.send(parts, background=True)
-    for index in range(rank, count, workers):
-        total = merge_at(cuts[index].start)(_collect(mailbox, as_bytes(flat[cuts[index]]), f"part{index}"))
-        mailbox.send({f"sum{index}": total})
-        out[cuts[index]] = np.frombuffer(total, flat.dtype)
+    segments = _Segments(mailbox, flat, merge_at, out)
+    laps = segments.laps
+    if mailbox.store.profile.lap_by_lap and len(laps) > 1:
+        segments.upload(laps[0])
+        for number, lap in enumerate(laps, 1):
+            if number < len(laps):
+                segments.upload(laps[number])
+            segments.reduce(lap)
+            segments.gather(lap)
+            segments.discard(lap)
+    else:
+        for stage in segments.upload, segments.reduce, segments.gather:
+            for lap in laps:
+                stage(lap)
 
-    def blame() -> set[int]:
-        others = {other for other in range(workers) if other != rank}
-        sent = mailbox.arrived([(other, "part0" if other else "part1") for other in others])
-        return others - sent - ({0} if count == 1 else set())
 
-    for lap in laps:
-        theirs = [index for index in lap if index % workers != rank]
-        totals = mailbox.receive([(index % workers, f"sum{index}") for index in theirs], blame)
+class _Segments:
+    """One rank's work on a vector. A lap is a run of segments, of which each rank sums at most one."""
+
+    def __init__(self, mailbox: Mailbox, flat: Array, merge_at: Callable[[int], Merge], out: Array) -> None:
+        self._mailbox, self._flat, self._merge_at, self._out = mailbox, flat, merge_at, out
+        self._rank, self._workers = mailbox.rank, mailbox.workers
+        count = count_segments(flat.nbytes, self._workers, mailbox.store.profile)
+        self._cuts = [slice(*ends) for ends in pairwise(flat.size * index // count for index in range(count + 1))]
+        self.laps = [range(first, min(first + self._workers, count)) for first in range(0, count, self._workers)]
+
+    def upload(self, lap: range) -> None:
+        self._mailbox.send({f"part{index}": self._part(index) for index in self._theirs(lap)}, background=True)
+
+    def reduce(self, lap: range) -> None:
+        for index in lap[self._rank : self._rank + 1]:
+            merge = self._merge_at(self._cuts[index].start)
+            total = merge(_collect(self._mailbox, self._part(index), f"part{index}"))
+            self._mailbox.send({f"sum{index}": total})
+            self._keep(index, total)
+
+    def gather(self, lap: range) -> None:
+        theirs = self._theirs(lap)
+        letters = [(index % self._workers, f"sum{index}") for index in theirs]
+        totals = self._mailbox.receive(letters, None if lap.start else self._blame)
         for index, total in zip(theirs, totals, strict=True):
-            out[cuts[index]] = np.frombuffer(total, flat.dtype)
+            self._keep(index, total)
+
+    def discard(self, lap: range) -> None:
+        """Only after ``gather``: the sums prove that our parts were read."""
+        self._mailbox.discard(f"part{index}" for index in self._theirs(lap))
+
+    def _theirs(self, lap: range) -> list[int]:
+        return [index for index in lap if index % self._workers != self._rank]
+
+    def _part(self, index: int) -> Payload:
+        return as_bytes(self._flat[self._cuts[index]])
+
+    def _keep(self, index: int, total: Payload) -> None:
+        self._out[self._cuts[index]] = np.frombuffer(total, self._flat.dtype)
+
+    def _blame(self) -> set[int]:
+        others = set(range(self._workers)) - {self._rank}
+        sent = self._mailbox.arrived([(other, "part0" if other else "part1") for other in others])
+        return others - sent - ({0} if len(self._cuts) == 1 else set())
 
 
 def scatter(mailbox: Mailbox, shares: Sequence[Array], merge: Merge) -> Payload:

@@ -49,6 +49,9 @@ class _Notes:
         self.steps.append(Step(False, letters))
         return [self._whole] * len(letters)
 
+    def discard(self, tags: object) -> None:
+        """Deletions are estimated from the writes."""
+
     def __setitem__(self, where: object, values: object) -> None:
         """It also stands for the result."""
 

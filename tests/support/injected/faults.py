@@ -108,10 +108,10 @@ def _patch():
         return reduce(self, *arguments)
 
     @contextmanager
-    def watched_draft(self, key, value):
-        with draft(self, key, value[: len(value) // 2]):
+    def watched_draft(self, key, value, *header):
+        with draft(self, key, value[: len(value) // 2], *header):
             reach(f"writing {key}")
-        with draft(self, key, value) as path:
+        with draft(self, key, value, *header) as path:
             yield path
         reach(f"wrote {key}")
 
