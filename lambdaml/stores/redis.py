@@ -141,7 +141,7 @@ class RedisStore(RemoteStore):
             connection = self._client.connection_pool.get_connection()
         try:
             if is_large:  # hiredis packs faster, but copies each value
-                packer = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
+                packer: Any = PythonRespSerializer(_LARGE_BYTES, connection.encoder.encode)
                 packed = [piece for command in commands for piece in packer.pack(*command)]
             else:
                 packed = connection.pack_commands(commands)
