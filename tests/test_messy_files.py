@@ -23,9 +23,13 @@ from lambdaml.data import reader, shard
 from lambdaml.data.columns import Reading
 from lambdaml.data.describe import describe
 from lambdaml.data.files import Files
+from lambdaml.data.shard import load_shard
+from lambdaml.data.source import Source
 from lambdaml.data.stripes import Piece
+from lambdaml.data.tagged import describe_tagged
 from tests.support import data
 from tests.support.gang import cli, cli_json
+from tests.support.memory import in_memory
 from tests.support.reading import expected_rows, file_of, rows_of, shards
 
 quick = settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
@@ -430,3 +434,14 @@ def test_a_frames_labels_are_taken_as_they_are_and_its_columns_can_be_named():
     frame, labels = pd.DataFrame({0: [1, 2, 3] * 20, 1: 0.5}), ["NA", "01", "1"] * 20
     result = lambdaml.train((frame, labels), categorical=0, drop=[1])
     assert (result.features, lambdaml.load(result.model).predict([[1], [2], [3]]).tolist()) == (3, labels[:3])
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_tagged_rows_are_read_as_any_text_is(newline, encoding):
+    lines = ["", "animal:0.9,big cat:0.5 1.5 2", "car:0.2 4 5", "\ufeffanimal:0.3 7 -8", ""]
+    with Files.staging_locally() as files:
+        found = files.find(file_of(newline.join(lines).encode(encoding)))
+        source = describe_tagged(files, Source(name="data", format="libsvm", files=found), "animal")
+        read = in_memory(2, lambda group: load_shard(files, group, source, None, "classes", 0.0))
+    assert rows_of(read) == [("0", 4, 5), ("1", 1.5, 2), ("1", 7, -8)]

@@ -36,7 +36,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     token = os.environ.get(PASSWORD_VARIABLE, "")
     if arguments.token_file:
         try:
-            token = Path(arguments.token_file).read_text().strip()
+            token = Path(arguments.token_file).read_text("utf-8-sig").strip()
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(
                 f"Cannot read {arguments.token_file} ({type(error).__name__}). Check --token-file."

@@ -3,15 +3,16 @@
 from msgspec.structs import replace
 
 from lambdaml.data.block import Block
+from lambdaml.data.cells import BYTE_ORDER_MARK
 from lambdaml.data.files import Files
-from lambdaml.data.sniff import read_head
 from lambdaml.data.source import Columns, LabelKind, Source
 from lambdaml.data.table import TableParser
+from lambdaml.errors import InputError
 
 
 def _relabel(line: bytes, positive: bytes) -> bytes:
     """The line as a table's row: 1 or 0, and then the values."""
-    if not line.strip():
+    if not (line := line.replace(BYTE_ORDER_MARK, b"")).strip():
         return b""
     tags, colon, rest = line.rpartition(b":")  # a tag may hold a space, but no value holds a colon
     values = rest.split()[1 if colon else 0 :]
@@ -20,8 +21,12 @@ def _relabel(line: bytes, positive: bytes) -> bytes:
 
 
 def describe_tagged(files: Files, source: Source, positive_tag: str) -> Source:
-    head = read_head(files, max(source.files, key=lambda file: file.size))
-    count = len(_relabel(head.lstrip().partition(b"\n")[0], b"").split())
+    from lambdaml.data.text_files import as_plain_text  # which a worker that only parses does without
+
+    source, heads = as_plain_text(files, source)
+    rows = (row for head in heads for line in head.splitlines() if (row := _relabel(line, b"")))
+    if (count := len(next(rows, b"").split())) < 2:
+        raise InputError(f"{source.name} does not begin with a row like 'tag:score 1.5 2'. Mend it, or drop 'pos_tag'.")
     columns = Columns(count=count, label=0, features=list(range(1, count)))
     return replace(source, format="tagged", delimiter=" ", columns=columns, positive_tag=positive_tag)
 

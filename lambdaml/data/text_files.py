@@ -21,15 +21,21 @@ _PART_BYTES = 4 << 10  # of each further file, to see how it begins
 _PARALLEL_FILES = 8
 
 
-def describe_text(files: Files, source: Source, reading: Reading) -> Source:
+def as_plain_text(files: Files, source: Source) -> tuple[Source, tuple[bytes, ...]]:
+    """The source with its files unpacked and their line ends known, and how each file begins."""
     with RequestPool(_PARALLEL_FILES) as pool:
         plain, heads = zip(*pool.each(partial(_open, files), source.files), strict=True)
+    layouts = {at: Layout(newline="\r") for at, head in enumerate(heads) if sniff.newline_of(head) == "\r"}
+    return replace(source, files=list(plain), layouts=layouts), heads
+
+
+def describe_text(files: Files, source: Source, reading: Reading) -> Source:
+    source, heads = as_plain_text(files, source)
+    plain = source.files
     # A part may hold only the header.
     filled = [file for file, head in zip(plain, heads, strict=True) if len(head.strip().splitlines()) > 1]
     if not (filled := filled or [file for file, head in zip(plain, heads, strict=True) if head.strip()]):
         raise InputError(f"{source.name} has no rows. Name a file with rows in it.")
-    layouts = {at: Layout(newline="\r") for at, head in enumerate(heads) if sniff.newline_of(head) == "\r"}
-    source = replace(source, files=list(plain), layouts=layouts)
     head = sniff.read_head(files, first := filled[0])
     lines, later = head.splitlines(), sniff.later_lines(files, filled, len(head))
     if first.origin and packing.kind_of(files, first.origin) == "parquet":
