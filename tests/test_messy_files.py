@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -313,6 +314,40 @@ def test_predict_matches_columns_by_name_and_keeps_labels_whole(birds):
         assert "a category that training never saw" in done.stderr
     Path("one.csv").write_text("N,0.1,,,\n")
     assert cli("predict", "m", "one.csv").stdout.count("\n") == 1
+
+
+def test_a_number_is_one_category_however_pandas_spells_it():
+    frame = pd.DataFrame({"x": np.arange(300) % 7, "tier": [1, 2, 3] * 100, "zip": ["01234", "94110"] * 150})
+    frame["label"] = np.where((frame.tier == 2) & (frame.zip == "01234"), "yes", "no")
+    Path("months").mkdir()
+    frame.to_csv("months/jan.csv", index=False)
+    frame.assign(tier=frame.tier.mask(frame.index == 0)).to_csv("months/feb.csv", index=False)
+    assert ",2.0," in Path("months/feb.csv").read_text()
+    result = lambdaml.train("months", categorical=["tier", "zip"])
+    assert "column 'tier' (3), column 'zip' (2)" in " ".join(result.notes)
+    model, reread = lambdaml.load(result.model), pd.read_csv("months/jan.csv")  # in which 01234 is 1234
+    for X in (reread, reread.astype({"tier": float}), pyarrow.table(frame.iloc[:, ::-1])):
+        assert model.predict(X).tolist() == frame.label.tolist()
+    with pytest.warns(UserWarning, match="100 cells of X .* such as '4' in column 'tier'"):
+        model.predict(reread.replace({"tier": {3: 4}}))
+
+
+def test_a_column_that_only_the_folders_names_hold_is_warned_of():
+    frame = pd.DataFrame({"x": np.arange(40) % 7, "shop": ["a", "b"] * 20, "label": np.arange(40) % 3})
+    frame.to_parquet("parts", partition_cols=["shop"])
+    with Files.staging_locally() as files:
+        whole, one = (describe(files, path, Reading(labels="classes")) for path in ("parts", "parts/shop=a"))
+    assert "partitioned by 'shop'" in " ".join(whole.warnings)
+    assert one.warnings == []
+
+
+def test_a_gap_in_a_table_of_one_column_keeps_its_row():
+    model = lambdaml.train((pd.DataFrame({"x": [1.0, 2, 6, None]}), [1.0, 2, 6, 3]), model="linear", l2=0).model
+    new = pd.DataFrame({"x": [1, None, -1]})
+    new.to_csv("new.csv", index=False)
+    new.to_parquet("new.parquet")
+    for path in ("new.csv", "new.parquet"):
+        assert [*map(float, cli("predict", model, path).stdout.split())] == pytest.approx([1, 3, -1], abs=1e-4)
 
 
 def test_the_mean_is_that_of_the_training_rows_alone_also_when_sparse():

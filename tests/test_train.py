@@ -133,6 +133,17 @@ def test_a_name_is_one_job():
         lambdaml.train(path, name="once")
 
 
+def test_out_replaces_a_model_and_no_other_file():
+    path = data.write_csv("rows.csv", *data.classification(50))
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="which is no model file"):
+        lambdaml.train(path, out=path)
+    assert path.read_bytes() == before
+    for l2 in (1, 0.1):
+        result = lambdaml.train(path, l2=l2, workers=1, out="model")
+    assert lambdaml.load("model").weight.tolist() == lambdaml.load(result.model).weight.tolist()
+
+
 def test_ending_unconverged_gets_a_warning():
     result = lambdaml.train(data.classification(), max_rounds=2, epochs=3)
     assert result.state == "succeeded"

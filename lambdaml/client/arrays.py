@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from lambdaml.data.array_files import check_part
-from lambdaml.data.columns import Reading, order_by_name
+from lambdaml.data.columns import Reading, names_of, order_by_name
 from lambdaml.data.describe import describe, describe_found
 from lambdaml.data.files import Files
 from lambdaml.data.npy import read_header
@@ -19,16 +19,19 @@ from lambdaml.data.source import ArrayPart, Schema, Source
 from lambdaml.errors import InputError
 from lambdaml.stores import DurableStore
 
+_MISSING_LABELS = "y has missing labels. Remove those rows."
+
 
 class Arrays:
     def __init__(self, pair: Any, *, labelled: bool, names_columns: bool) -> None:
         """``names_columns``: whether an option does, which only a table can follow."""
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2
         if not (is_pair or (hasattr(pair, "shape") and not labelled)):
-            raise InputError(f"Data must be a path or a pair (X, y), not {type(pair).__name__}.")
+            hint = " Split a data frame as (frame.drop(columns=LABEL), frame[LABEL])." * hasattr(pair, "to_csv")
+            raise InputError(f"Data must be a path or a pair (X, y), not {type(pair).__name__}.{hint}")
         X, y = pair if is_pair else (pair, None)
-        names = list(getattr(X, "columns", ()))
-        self._names = names if names and all(isinstance(name, str) for name in names) else None
+        names = names_of(X)
+        self._names = [*map(str, names)] if names and all(isinstance(name, str) for name in names) else None
         self._table: bytes | None = None
         self._frame = X if hasattr(X, "to_csv") and X.ndim == 2 else None
         if self._frame is not None and (names_columns or _needs_encoding(X)):
@@ -44,6 +47,8 @@ class Arrays:
         labels = self._arrays["labels"] = _labels(y) if labelled else np.zeros(X.shape[:1], np.uint8)
         if X.ndim < 2 or 0 in X.shape or labels.shape not in ((X.shape[0],), (X.shape[0], 1)):
             raise InputError(f"X must be (rows, features) and y (rows,), but they are {X.shape} and {labels.shape}.")
+        if labels.dtype.kind == "f" and np.isnan(labels).any():
+            raise InputError(_MISSING_LABELS)
         self._width = int(X.shape[1])
 
     def follow(self, training: "Arrays") -> None:
@@ -79,6 +84,8 @@ class Arrays:
                 has_literal_labels=self._has_text_labels,
             )
             return describe(files, store.url_of(f"{folder}table.csv"), reading)
+        if reading.categorical:
+            raise InputError("categorical needs a table, and X is an array. Pass X as a pandas data frame.")
         saved = {}
         if self._names and reading.schema and reading.schema.feature_names:
             order = order_by_name(self._names, reading.schema.feature_names)
@@ -132,6 +139,6 @@ def _labels(y: Any) -> NDArray[Any]:
         return labels
     values = labels.ravel().tolist()
     if any(value is None or value != value for value in values):
-        raise InputError("y has missing labels. Remove those rows.")
+        raise InputError(_MISSING_LABELS)
     typed = np.array(values).reshape(labels.shape)
     return typed.astype(str) if typed.dtype.kind == "O" else typed

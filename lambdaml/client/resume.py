@@ -39,6 +39,9 @@ def resume(record: Record, changes: Mapping[str, Any], observer: Observer, passw
     if marker.state == "succeeded" and lasting == marker.options:
         observer.say(f"Job {record.name} has succeeded. To train it further, give --epochs or --max-rounds.")
         return attend(record, marker, options, password, observer, launch=False)
+    done = marker.report.epochs
+    if marker.state == "succeeded" and options.epochs != marker.options.epochs and (options.epochs or 0) <= done:
+        raise InputError(f"Job {record.name!r} has run {done} epochs, and --epochs counts them too. Give more.")
     sources = spec.sources
     if options.workers != marker.workers:
         if any(source.pinned for source in sources):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +13,7 @@ from lambdaml.client.watch import Observer
 from lambdaml.data.describe import describe, outline
 from lambdaml.data.files import Files
 from lambdaml.data.source import Source
-from lambdaml.errors import InputError, JobError
+from lambdaml.errors import InputError, JobError, StoreError
 from lambdaml.jobs.checking import parse_options, parse_part
 from lambdaml.jobs.documents import Marker
 from lambdaml.jobs.launcher import Starter
@@ -89,6 +90,8 @@ def run_on(
         if not is_new:
             check_unchanged(record)
             observer.say(f"Job {name} exists with these options.")
+            if record.latest().options != record.spec.options:
+                observer.say("It has since been resumed with others, and the result is theirs.")
         return attend(record, record.latest(), options, password, observer, launch=is_new)
 
 
@@ -99,18 +102,26 @@ def check_before_start(target: Target, options: Options, password: str | None, o
     if family_of(options.model) == "network":
         target.check_torch(f"--model {options.model}")
     if options.out:
-        out = Address.parse(options.out)
-        folder = os.path.dirname(out.path)
-        if out.scheme not in ("file", "s3") or not out.path or out.path.endswith("/") or os.path.isdir(options.out):
-            raise InputError(f"--out must name a local or s3:// file, which {out} is not.")
-        if out.scheme == "file" and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-            raise InputError(f"--out: {folder} is not a folder that can be written to. Create it, or name another.")
+        _check_out(options.out)
     # A cache in the functions' VPC cannot be reached from here.
     if options.channel and (
         target.site.function is None or Address.parse(options.channel).scheme in ("s3", "dynamodb")
     ):
         with open_store(options.channel, password=password) as channel:
             channel.check()
+
+
+def _check_out(location: str) -> None:
+    out = Address.parse(location)
+    folder = os.path.dirname(out.path)
+    if out.scheme not in ("file", "s3") or not out.path or out.path.endswith("/") or os.path.isdir(location):
+        raise InputError(f"--out must name a local or s3:// file, which {out} is not.")
+    if out.scheme == "file" and not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise InputError(f"--out: {folder} is not a folder that can be written to. Create it, or name another.")
+    with Files() as files, suppress(StoreError):  # the user may be allowed to write there, and not to read
+        # In safetensors, a JSON header follows its length.
+        if (old := files.stat(location)) and old.size and files.read(old, 0, 10)[8:] != b'{"':
+            raise InputError(f"--out would overwrite {location}, which is no model file. Name another, or delete it.")
 
 
 def attend(

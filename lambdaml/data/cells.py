@@ -12,6 +12,7 @@ _DRESSED_NUMBER = re.compile(
 _DOTTED = re.compile(r"\d+\.\d{1,2}\.\d+(\.\d+)?")  # a date, a version or an address
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:")
 _IDLE_TIME = re.compile(r"([ T]00:00:00)?(\.0+)?$")
+_WHOLE = re.compile(r"-?\d+\.0+")  # as pandas writes whole numbers beside a gap
 FLOAT32_MAX = 3.4028234663852886e38
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -45,6 +46,8 @@ def canonical(word: str) -> str:
     """One spelling for what CSV writers, Parquet and data frames each write their own way."""
     if (lower := word.lower()) in ("true", "false"):
         return lower.capitalize()
+    if "." in word and _WHOLE.fullmatch(word):
+        return word.partition(".")[0]
     return _IDLE_TIME.sub("", word) if _TIMESTAMP.match(word) else word
 
 

@@ -46,6 +46,11 @@ class Reading:
         return replace(columns, has_literal_labels=self.has_literal_labels), notes
 
 
+def names_of(X: object) -> list[object]:
+    """The column names of a data frame or an Arrow table; none of an array."""
+    return list(getattr(X, "column_names" if hasattr(type(X), "column_names") else "columns", ()))
+
+
 def order_by_name(names: Sequence[object], wanted: Sequence[str]) -> list[int]:
     """Where a data frame has the model's features."""
     places = {name: at for at, name in enumerate(names)}

@@ -1,6 +1,7 @@
 """From a table's cells to features: a column for each category, and the training mean for a missing number."""
 
 import unicodedata
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from lambdaml.data.block import Block, Labels
 from lambdaml.data.cells import FLOAT32_MAX, GAPS, MISSING, canonical, shown, to_number
 from lambdaml.data.dataset import Dataset
 from lambdaml.data.source import Schema
+from lambdaml.data.vocabulary import quote_category
 from lambdaml.errors import InputError
 from lambdaml.sync.group import Group
 
@@ -22,6 +24,7 @@ class Encoder:
         self._codes = {place: {word: at for at, word in enumerate(words)} for place, words in schema.categories.items()}
         self._firsts = first_features(schema) if schema.categories else np.zeros(0, int)
         self.unseen = self.filled = 0  # cells so far
+        self._first_unseen = ""
 
     def __call__(self, block: Block) -> Block:
         """It may overwrite the block. Gaps stay NaN while the schema has no means."""
@@ -35,6 +38,8 @@ class Encoder:
             known = [codes.get(word, -1 if word in MISSING else -2) for word in block.words[place]]
             found = np.array(known, int).take(values[:, place].astype(int))
             self.unseen += int(np.count_nonzero(found == -2))
+            if -2 in known and not self._first_unseen:
+                self._first_unseen = quote_category(self._schema, place, block.words[place][known.index(-2)])
             indices[:, place] += np.maximum(found, 0)
             values[:, place] = found >= 0
         kept = values != 0
@@ -42,8 +47,13 @@ class Encoder:
 
     def notes(self, name: str) -> list[str]:
         filled = f"{self.filled:,} missing numbers of {name} get the training mean."
-        unseen = f"{self.unseen:,} cells of {name} hold a category that training never saw, and count as missing."
-        return [note for note, count in ((filled, self.filled), (unseen, self.unseen)) if count]
+        return [note for note, count in ((filled, self.filled), (self.note_unseen(name), self.unseen)) if count]
+
+    def note_unseen(self, name: str) -> str:
+        return (
+            f"{self.unseen:,} cells of {name} hold a category that training never saw, such as "
+            f"{self._first_unseen}, and count as missing."
+        )
 
 
 def first_features(schema: Schema) -> Any:
@@ -83,18 +93,26 @@ def block_of_cells(cells: Any, schema: Schema) -> Block:
     block = Block.dense(np.empty(cells.shape, np.float32), None)
     for place, column in enumerate(cells.T.tolist()):
         if place in schema.categories:
-            known = set(schema.categories[place])
-            words = Labels.of_words(_spell(cell, known) for cell in column)
+            padded = _padded_numbers(schema.categories[place])
+            words = Labels.of_words(_spell(cell, padded) for cell in column)
             block.values[:, place], block.words[place] = words.values, words.spellings
         else:
             block.values[:, place] = [_number(cell, place) for cell in column]
     return block
 
 
-def _spell(cell: object, known: set[str]) -> str:
-    """As a file would have it. pandas reads whole numbers beside gaps as floats."""
-    text = "" if cell is None or str(cell) == "NaT" else unicodedata.normalize("NFC", str(cell).strip())
-    return text.removesuffix(".0") if isinstance(cell, float) and text not in known else canonical(text)
+def _padded_numbers(words: list[str]) -> dict[str, str]:
+    """Categories such as 01234, by what pandas reads them as, unless two would be read alike."""
+    spellings = defaultdict(list)
+    for word in filter(str.isdecimal, words):
+        spellings[word.lstrip("0") or "0"].append(word)
+    return {number: found[0] for number, found in spellings.items() if len(found) == 1}
+
+
+def _spell(cell: object, padded: dict[str, str]) -> str:
+    """As a file would have it."""
+    text = "" if cell is None or str(cell) == "NaT" else canonical(unicodedata.normalize("NFC", str(cell).strip()))
+    return text if isinstance(cell, str) else padded.get(text, text)
 
 
 def _number(cell: object, place: int) -> float:

@@ -96,6 +96,8 @@ class Files:
                 entries = [e for p in paths for e in (*store.entries(f"{p}/"), store.stat(p)) if e]
             entries = [entry for entry in dict.fromkeys(entries) if not _is_hidden(entry.key[len(folder) :])]
         if not (found := [DataFile(store.url_of(e.key), e.size, e.version) for e in entries if e.size]):
+            if os.path.exists(location) and not os.path.isdir(location):
+                raise InputError(f"{location} is a pipe or a device, and must be read in ranges. Save it as a file.")
             raise InputError(f"No data at {location}: no such file, and no file below it. Check the path.")
         return found
 

@@ -40,6 +40,8 @@ def as_csv(files: Files, file: DataFile) -> Iterator[bytes]:
         yield header.getvalue().encode()
         for batch in table.iter_batches(_ROWS_AT_A_TIME, columns=[field.name for field in fields]):
             text = io.BytesIO()
+            if len(fields) == 1:  # a null would make a blank line, which is no row
+                batch = pyarrow.record_batch([batch.column(0).cast("string").fill_null("")], [fields[0].name])
             pyarrow.csv.write_csv(batch, text, pyarrow.csv.WriteOptions(include_header=False))
             yield text.getvalue()
 

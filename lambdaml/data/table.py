@@ -72,8 +72,12 @@ class TableParser:
 
     def _parse_by_row(self, raw: bytes) -> Block:
         rows, fault, unlabelled = list[Row](), None, 0
+        lines = raw.split(b"\n")[:-1]
         try:
-            for line, found in read_records(raw.split(b"\n")[:-1], self._source.delimiter, self._source.has_quotes):
+            for line, found in read_records(lines, self._source.delimiter, self._source.has_quotes):
+                if self._columns.count == 1 and lines[line] == b'""':  # how writers tell a gap from a blank line
+                    rows.append((line, found))
+                    continue
                 unlabelled += bool(found) and not any(found) and self._label is None and found != [""]
                 if not any(found) or (cells := self._trimmed(found)) == self._columns.header:
                     continue

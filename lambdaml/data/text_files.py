@@ -1,11 +1,12 @@
 """Describing data that comes as text, or as Parquet, which is turned into text."""
 
+from collections import Counter
 from functools import partial
 
 from msgspec.structs import replace
 
 from lambdaml.data import packing, sniff
-from lambdaml.data.cells import looks_like_a_number
+from lambdaml.data.cells import looks_like_a_number, shown
 from lambdaml.data.columns import Reading
 from lambdaml.data.files import Files
 from lambdaml.data.header import Hints, is_header
@@ -100,6 +101,7 @@ def _describe_table(source: Source, reading: Reading, sample: Sample, heads: lis
     if sample.header and not (is_plain or reading.header or reading.schema or sample.is_typed):
         notes.append(f"The first row of {sample.name} is taken for a header. If it is none, give --header no.")
     ids = [column for column in columns.features if reading.schema is None and sample.counts_rows(column)]
+    warnings = [warn_of_id(sample.title(column)) for column in ids if column not in columns.text]
     return replace(
         source,
         layouts=layouts,
@@ -108,8 +110,20 @@ def _describe_table(source: Source, reading: Reading, sample: Sample, heads: lis
         columns=columns,
         width=len(columns.features),
         notes=notes,
-        warnings=[warn_of_id(sample.title(column)) for column in ids if column not in columns.text],
+        warnings=warnings + ([] if reading.schema else _warn_of_partitions(source, sample)),
     )
+
+
+def _warn_of_partitions(source: Source, sample: Sample) -> list[str]:
+    """Spark, Athena and pandas move a partition's column out of the files, into folders named ``column=value``."""
+    folders = sorted({folder for file in source.files for folder in file.name.split("/")[:-1] if "=" in folder})
+    counts = Counter(folder.partition("=")[0] for folder in folders)
+    return [
+        f"{source.name} is partitioned by {shown(name)}, which only the folders' names hold, so it is left out. "
+        "To train on it, save it as a column."
+        for name, count in counts.items()
+        if count > 1 and name not in (sample.header or ())
+    ]
 
 
 def _title_lines(source: Source, file: DataFile, head: bytes, sample: Sample) -> int:

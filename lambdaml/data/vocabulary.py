@@ -18,6 +18,10 @@ def _title(schema: Schema, place: int) -> str:
     return title_of(schema.columns.header, schema.columns.features[place])
 
 
+def quote_category(schema: Schema, place: int, word: str) -> str:
+    return f"{shown(word)} in {_title(schema, place)}"
+
+
 def adopt(schema: Schema, source: Source, words: Mapping[int, set[str]]) -> Schema:
     """The schema with a feature for each word of each text column, in alphabetical order."""
     count, size = sum(map(len, words.values())), sum(len(w.encode()) + 3 for found in words.values() for w in found)

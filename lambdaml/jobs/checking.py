@@ -63,8 +63,9 @@ def _check_model(options: Options) -> None:
     family = family_of(options.model)
     for name, owner in _FAMILIES.items():
         if getattr(options, name) is not None and family != owner:
+            hint = " A linear regression is --model linear." * (options.task == "regression" and family == "linear")
             raise InputError(
-                f"{name} ({flag(name)}) belongs to {_FAMILY_NAMES[owner]}. Leave it out, or change --model."
+                f"{name} ({flag(name)}) belongs to {_FAMILY_NAMES[owner]}. Leave it out, or change --model.{hint}"
             )
     if (entry := ALGORITHMS.get(options.algorithm)) and family not in entry.families:
         fitted = " and ".join(_FAMILY_NAMES[each] for each in entry.families)

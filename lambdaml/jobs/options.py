@@ -66,7 +66,7 @@ class Options:
         "where messages go: a folder, s3://, redis[s]://, memcached://, dynamodb:// or thrift:// (default: the store)",
     )
     name: str | None = _option(None, TEXT, "the job's id (default: generated)")
-    out: str | None = _option(None, PLACE, "also copy the model to this file")
+    out: str | None = _option(None, PLACE, "also copy the model to this file, which may replace only another model")
     detach: bool = _option(False, SWITCH, "print the job's id and return")
 
     test: str | None = _option(None, PLACE, "held-out data to score")

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from lambdaml.data.array_files import check_shape
 from lambdaml.data.block import Block
-from lambdaml.data.columns import order_by_name
+from lambdaml.data.columns import names_of, order_by_name
 from lambdaml.data.dataset import Dataset, Matrix, to_matrix
 from lambdaml.data.encoding import Encoder, block_of_cells
 from lambdaml.data.source import Schema
@@ -89,10 +90,9 @@ class Model(ABC):
     def _check(self, X: Any) -> Matrix:
         """Features pass through float32, as in training."""
         schema = schema_of(self)
-        if schema.feature_names and any(isinstance(name, str) for name in getattr(X, "columns", ())):
-            X = np.asarray(X.astype(object) if schema.categories else X)[
-                :, order_by_name(X.columns, schema.feature_names)
-            ]
+        if schema.feature_names and any(isinstance(name, str) for name in names_of(X)):
+            order = order_by_name(names_of(X), schema.feature_names)
+            X = np.asarray(X.astype(object) if schema.categories and hasattr(X, "astype") else X)[:, order]
         if schema.means and not hasattr(X, "tocsr"):
             return self._encode(X if isinstance(X, np.ndarray) else np.asarray(X, object))
         is_sparse = "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(X)
@@ -125,7 +125,10 @@ class Model(ABC):
                 block = Block.dense(cells.astype(np.float32), None)
             if np.isinf(block.values).any():
                 raise InputError("X holds infinity. Correct or remove those values.")
-        return to_matrix(Encoder(schema)(block), 0, schema.features)
+        block = (encode := Encoder(schema))(block)
+        if encode.unseen:
+            warnings.warn(encode.note_unseen("X"), stacklevel=4)
+        return to_matrix(block, 0, schema.features)
 
     def _typed_classes(self) -> NDArray[Any]:
         classes, class_type = np.array(self.classes), schema_of(self).class_type

@@ -116,7 +116,7 @@ class ElasticLoop:
         if signals & Signal.COUNT_THE_COST and self._monitor.budget.is_due(self._pace.seconds_to_end() / 4):
             return Notice(ending=verdict.OUT_OF_MONEY, state="stopped")
         if self._algorithm.finished(self._state):
-            return Notice(ending=f"It ran its {self._algorithm.epochs} epochs.")
+            return Notice(ending=f"It ran its {self._state.epoch} epochs.")
         most = self._options.max_rounds
         if most and self._rounds_each() >= most:
             reason, warning = out_of_rounds(most)
