@@ -18,6 +18,7 @@ from handlers import admm, grad_avg
 from lambdaml import InputError
 from lambdaml.data.shard import held_out
 from lambdaml.stores import open_store
+from lambdaml.worker.prototype import translate
 from tests.support import data, servers
 from tests.support.channels import keys_in
 from tests.support.gang import in_threads
@@ -200,3 +201,9 @@ def test_runs_on_different_folders_at_the_same_time_do_not_mix(world, s3):
         return grad_avg.handler(event | {"valid_ratio": 0}, None)["rows"]
 
     assert in_threads(4, call) == [1000, 1000, 200, 200]
+
+
+@pytest.mark.parametrize(("algorithm", "most"), [("admm", 2), ("grad-avg", None)])
+def test_admms_epochs_bound_no_other_algorithm(algorithm, most):
+    keys, _ = translate({"bucket_name": "b", "file": "0_2", "n_epochs": 10, "n_admm_epochs": 2}, algorithm)
+    assert keys.get("max_rounds") == most

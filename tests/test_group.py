@@ -12,6 +12,7 @@ from lambdaml.stores.base import Profile
 from lambdaml.stores.folder import FolderStore
 from lambdaml.sync.choice import PATTERNS
 from lambdaml.sync.group import sum_with_counts
+from tests.support import servers
 from tests.support.channels import keys_in
 from tests.support.gang import in_threads, on_ranks
 from tests.support.memory import MemoryStore, in_memory
@@ -70,6 +71,16 @@ def test_a_clean_exit_leaves_only_foreign_keys(channel, pattern):
     expected = [tree_sum([values(rank, size) for rank in range(3)]).tobytes() for size in (2, 300_000, 2)]
     assert on_ranks(3, work, channel, pattern=pattern) == [expected] * 3
     assert keys_in(channel) == before
+
+
+def test_vectors_of_many_sizes_do_not_fill_a_default_memcached():
+    sizes = [int(1000 * 1.25**step) for step in range(30)]
+
+    def work(group):
+        return all((group.all_reduce(np.ones(size, np.float32)) == 8).all() for size in sizes for _ in range(3))
+
+    with servers.memcached_server() as server:
+        assert all(on_ranks(8, work, f"memcached://127.0.0.1:{server.port}"))
 
 
 @pytest.mark.parametrize("workers", [2, 5])

@@ -180,6 +180,11 @@ def test_a_state_survives_whole_and_what_would_need_pickle_is_refused():
         tensor_tree.flatten({"model": module})
 
 
+def test_time_left_counts_down_to_max_time():
+    done = cli("run", script("print('left', lambdaml.time_left())"), "--workers", 1, "--max-time", 100)
+    assert 0 < float(done.stdout.split("left")[1].split()[0]) < 100
+
+
 def test_outside_run_a_script_has_no_state_no_limit_and_no_gang():
     lambdaml.save_state({"step": 1})
     assert (lambdaml.load_state(), lambdaml.time_left()) == (None, float("inf"))

@@ -7,13 +7,18 @@ import socket
 import struct
 import subprocess
 import time
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from thrift.protocol.TBinaryProtocol import TBinaryProtocol
+from thrift.transport.TTransport import TFramedTransport, TMemoryBuffer
 
 from lambdaml import InputError, ParameterClient, StoreError, SyncError
 from lambdaml.rpc.connection import Connection
+from lambdaml.rpc.generated.ParameterServer import Client
 from lambdaml.rpc.generated.ttypes import Blob, Push, Refused
+from lambdaml.rpc.wire import protocol_over
 from lambdaml.stores import open_store
 from tests.support import servers
 from tests.support.gang import cli, command, in_threads, on_ranks
@@ -27,6 +32,18 @@ def url(channel_url):
 
 def raw(server, token=""):
     return Connection("127.0.0.1", server.port, None, token, (5, 20))
+
+
+def test_a_call_may_follow_login_without_waiting_for_its_answer(url):
+    calls = TMemoryBuffer()
+    writer = Client(TBinaryProtocol(TFramedTransport(calls)))
+    writer.send_login("")
+    writer.send_ping()
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), 20) as connection:
+        connection.sendall(calls.getvalue())
+        reader = Client(protocol_over(connection))
+        assert reader.recv_login() > 0
+        assert reader.recv_ping().keys == 0
 
 
 def test_the_client_registers_pulls_pushes_and_deletes(url):

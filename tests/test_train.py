@@ -15,7 +15,7 @@ from lambdaml.models import tensor_file
 from tests.conftest import CHANNELS
 from tests.support import data
 from tests.support.channels import keys_in
-from tests.support.gang import cli_json, workers_of
+from tests.support.gang import cli, cli_json, workers_of
 
 
 def weights(result):
@@ -131,6 +131,17 @@ def test_a_name_is_one_job():
     data.write_libsvm("data", *data.classification(seed=1))
     with pytest.raises(InputError, match="has changed"):
         lambdaml.train(path, name="once")
+
+
+def test_a_resumed_job_answers_to_its_first_and_its_latest_options():
+    path = data.write_csv("rows.csv", *data.classification(50))
+    command = "train", path, "--name", "j", "--workers", 1, "--algorithm", "grad-avg", "--epochs"
+    cli(*command, 3)
+    assert "has run 3 epochs" in cli("resume", "j", "--epochs", 2, status=2).stderr
+    cli("resume", "j", "--epochs", 5)
+    assert "resumed with other --epochs" in cli(*command, 3).stderr
+    assert cli_json(*command, 5)["epochs"] == 5
+    assert "other options (--epochs)" in cli(*command, 4, status=2).stderr
 
 
 def test_out_replaces_a_model_and_no_other_file():

@@ -22,7 +22,7 @@ from lambdaml.jobs.prices import load_overrides
 from lambdaml.jobs.record import Record
 from lambdaml.jobs.result import Result, result_of
 from lambdaml.jobs.sites import launcher_for
-from lambdaml.jobs.submit import Inputs, check_unchanged, describe_test, generate_name, reading_of, submit
+from lambdaml.jobs.submit import Inputs, check_unchanged, describe_test, differences, generate_name, reading_of, submit
 from lambdaml.models import family_of
 from lambdaml.stores import Address, DurableStore, open_durable, open_store
 
@@ -90,8 +90,8 @@ def run_on(
         if not is_new:
             check_unchanged(record)
             observer.say(f"Job {name} exists with these options.")
-            if record.latest().options != record.spec.options:
-                observer.say("It has since been resumed with others, and the result is theirs.")
+            if changed := differences(options, record.latest().options):
+                observer.say(f"It has since been resumed with other {', '.join(changed)}, and the result is of those.")
         return attend(record, record.latest(), options, password, observer, launch=is_new)
 
 

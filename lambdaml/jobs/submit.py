@@ -101,16 +101,20 @@ def submit(
             return Record(store, spec), True
         store.delete_folder(run_folder(name, run))
         record = Record.open(store, name)
-    theirs = asdict(record.spec.options)
-    ours = asdict(replace(options, workers=options.workers or record.spec.options.workers))
-    if differing := [flag(key) for key, value in ours.items() if key not in _INCIDENTAL and value != theirs[key]] + [
-        "the code"
-    ] * (bool(code) and code != record.code()):
+    # A replayed command has the first options, and the job may since have been resumed with others.
+    differing = differences(options, record.spec.options) and differences(options, record.latest().options)
+    if differing := differing + ["the code"] * (bool(code) and code != record.code()):
         raise InputError(
             f"Job {name!r} exists with other options ({', '.join(differing).replace('--data', 'the data')}). "
             f"Choose another name, or free this one with `lambdaml clean {name}`."
         )
     return record, False
+
+
+def differences(given: Options, recorded: Options) -> list[str]:
+    """The flags that would make it another job."""
+    ours, theirs = asdict(replace(given, workers=given.workers or recorded.workers)), asdict(recorded)
+    return [flag(key) for key, value in ours.items() if key not in _INCIDENTAL and value != theirs[key]]
 
 
 def check_unchanged(record: Record) -> None:

@@ -35,7 +35,8 @@ class _Frames(TTransportBase, CReadableTransport):  # type: ignore[misc]
 
     def __init__(self, connection: socket.socket, frame_bytes: int) -> None:
         self._connection, self._frame_bytes = connection, frame_bytes
-        self._incoming = io.BufferedReader(_Incoming(connection))  # which fills new bytes without zeroing them first
+        # It fills new bytes without zeroing them first. It must not read ahead, since login has a transport of its own.
+        self._incoming = io.BufferedReader(_Incoming(connection), buffer_size=1)
         self._frame = io.BytesIO()
         self._unsent: list[bytes | memoryview] = []
 

@@ -19,9 +19,9 @@ from lambdaml.worker.checkpoints import Checkpoints, Progress, Snapshot, unpack
 
 
 def time_left() -> float:
-    """The seconds until ``lambdaml run`` ends this script and starts it again. Elsewhere, infinity.
+    """The seconds until ``lambdaml run`` ends this script, to start it again or at ``--max-time``.
 
-    Each rank has its own clock, so do not make a collective call on the strength of it alone.
+    Elsewhere it is infinity. Each rank has its own clock, so do not make a collective call on the strength of it alone.
     """
     gang = Gang.find()
     return max(0.0, gang.expires - time.time()) if gang else math.inf

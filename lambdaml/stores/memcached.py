@@ -46,7 +46,6 @@ class MemcachedStore(RemoteStore):
         )
         # Over TLS, Memcached 1.6 can stall on a command that follows a large value in the same record.
         self._values_per_request = 1 if tls else 8
-        # A full Memcached evicts silently, and up to three rounds' messages are alive at once.
         self.profile = profiles.memcached(self._request("get", self._capacity))
 
     def put_many(self, items: Mapping[str, bytes]) -> None:

@@ -12,7 +12,8 @@ DYNAMODB = Profile(segment_bytes=DYNAMODB_ITEM_BYTES - KIB, shortest_poll=0.002,
 
 
 def memcached(capacity: int) -> Profile:
-    return Profile(segment_bytes=999_000, wave_bytes=capacity // 8, volatile=True)
+    # Up to three rounds are alive at once, and each size of message keeps pages of its own long after it is gone.
+    return Profile(segment_bytes=999_000, wave_bytes=capacity // 32, volatile=True)
 
 
 def thrift(capacity: int) -> Profile:

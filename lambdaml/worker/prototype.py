@@ -28,7 +28,7 @@ _ALIASES = {
     "features": ("num_features", "n_features"),
     "classes": ("num_classes", "n_classes"),
     "epochs": ("epochs", "num_epochs", "n_epochs"),
-    "max_rounds": ("max_rounds", "num_admm_epochs", "n_admm_epochs"),
+    "admm_rounds": ("num_admm_epochs", "n_admm_epochs"),
     "lr": ("lr", "learning_rate"),
     "validation": ("validation", "valid_ratio"),
     "l1": ("l1", "lambda"),
@@ -39,7 +39,7 @@ _RULES = (
     dict.fromkeys([*_TEXTS.split(), "optim", "sync_mode", "host"], TEXT)
     | dict.fromkeys(["features", "classes", "num_buckets", "port", "sync_step"], COUNT)
     | {name: RULES[name] for name in _ALIASES if name in RULES}
-    | {"rank": WHOLE, "model": TEXT}
+    | {"rank": WHOLE, "model": TEXT, "admm_rounds": RULES["max_rounds"]}
 )
 _MODELS = {"lr": "logistic", "sparse_lr": "logistic", "sparse_svm": "svm"}
 _PATTERNS = {"reduce": "tree", "reduce_scatter": "segmented"}
@@ -181,6 +181,9 @@ def _choose_training(keys: dict[str, Any], algorithm: str | None) -> None:
         raise InputError(f"The key 'optim' is {optim!r}, but this handler runs {algorithm}. Invoke that one's.")
     if algorithm := optim or algorithm:
         keys.setdefault("algorithm", algorithm)
+    # One event may be sent to every handler, and a few rounds would cut the others short.
+    if (rounds := keys.pop("admm_rounds", None)) and keys.get("algorithm") == "admm":
+        keys.setdefault("max_rounds", rounds)
     if mode in _PATTERNS:
         keys["pattern"] = _PATTERNS[mode]
     if algorithm == "admm":

@@ -66,7 +66,7 @@ class Supervisor:
             prefix=f"{record.messages}{marker.generation}",
             pattern=options.pattern,
             compress=options.compress,
-            expires=time.time() + self._invocation.time_left() - kept_back,
+            expires=min(time.time() + self._invocation.time_left() - kept_back, marker.deadline),
             folder=folder,
             restored=restored.name if restored else None,
         )
@@ -137,11 +137,11 @@ class Supervisor:
                 self._count(gang)
 
     def _check_time(self, gang: Gang) -> None:
-        monitor = self._monitor
+        monitor, has_expired = self._monitor, time.time() >= gang.expires  # first: --max-time stops, with no restart
         if reason := self._reason_to_stop():
             monitor.verdict = verdict.end(self._record, self._marker, "stopped", reason)
         monitor.check()
-        if time.time() >= gang.expires:
+        if has_expired:
             raise SyncError(
                 "The script reached its time limit. To go on from there, it must call lambdaml.save_state() in time."
             )
