@@ -248,7 +248,11 @@ def test_the_first_bad_row_is_named_by_its_line_in_the_file(form, row, complaint
         ("a,y\n1,0\n".encode("utf-16")[:-1], "cut off"),
         (b"PK\x03\x04" + bytes(40), "damaged archive"),
         (b"PAR1\x15" + bytes(40), "damaged Parquet"),
-        *((codec.compress(b"1 1:1\n0 1:2\n" * 99)[:-6], "cut off") for codec in (gzip, bz2, lzma)),
+        *(
+            # Named, since gzip's bytes hold the time and parallel test runners must agree on the ids.
+            pytest.param(codec.compress(b"1 1:1\n0 1:2\n" * 99)[:-6], "cut off", id=codec.__name__)
+            for codec in (gzip, bz2, lzma)
+        ),
     ],
 )
 def test_files_that_cannot_be_trained_on(content, complaint):
