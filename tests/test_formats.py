@@ -63,9 +63,9 @@ def test_an_old_model_of_a_table_and_its_trace_open(name):
     ended = record.marker(2)
     own = {"model": "s3://format-1-more/net.py:build"} if name == "network" else {}
     model = lambdaml.load(record.store.url_of(record.folder + ended.report.model), **own)
-    np.testing.assert_allclose(
-        model._scores(model._check([[0.3, "y"], [None, "new"]])), MORE[name]["scores"], atol=1e-6
-    )
+    with pytest.warns(UserWarning, match="never saw"):
+        features = model._check([[0.3, "y"], [None, "new"]])
+    np.testing.assert_allclose(model._scores(features), MORE[name]["scores"], atol=1e-6)
     assert ended.report.objective == MORE[name]["objective"]
     assert {span["rank"] for span in read_history(record).timeline} == {0, 1}
 
