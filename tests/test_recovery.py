@@ -342,6 +342,10 @@ class OnLambda:
     def status(self, name):
         return cli_json("status", name, "--on", "lambda")
 
+    def download(self, url):
+        bucket, key = url.removeprefix("s3://").split("/", 1)
+        return boto3.client("s3").get_object(Bucket=bucket, Key=key)["Body"].read()
+
     def check_same(self, name):
         """Against an undisturbed run on the same function, since the zip may hold another NumPy."""
         result = wait_until(lambda: (r := self.status(name))["state"] not in ("running", "lost") and r, 150, "the end")
@@ -352,7 +356,7 @@ class OnLambda:
         self.job.script.set()
         self.service.copies = 1
         expected = self.train()
-        assert lambdaml.load(result["model"]).weight.tobytes() == lambdaml.load(expected.model).weight.tobytes()
+        assert self.download(result["model"]) == self.download(expected.model)
         return result
 
 
