@@ -1,6 +1,7 @@
 """Generated data and timing, for all benchmarks."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -70,6 +71,14 @@ def timed(*words: object) -> tuple[float, str]:
 def timed_train(data: Path, *options: object) -> tuple[float, dict]:
     seconds, output = timed("-m", "lambdaml", "train", data, "--store", data.parent / "store", "--json", *options)
     return seconds, json.loads(output)
+
+
+def train_afresh(data: Path, results: list[dict], *options: object) -> float:
+    """Time a job on two workers, and append its result. Its store is deleted, so that the disk does not fill up."""
+    seconds, result = timed_train(data, "--workers", 2, *options)
+    results.append(result | {"process_seconds": seconds, "phases": phases(result)})
+    shutil.rmtree(data.parent / "store")
+    return seconds
 
 
 def _record(result: dict) -> JobRecord:

@@ -1,13 +1,12 @@
 """From raw columns to a model: a click log beside Vowpal Wabbit, and text beside scikit-learn. Whole processes."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import polars
 
-from benchmarks.common import timed, timed_train
+from benchmarks.common import timed, train_afresh
 from benchmarks.page import Comparison, medians, publish, publish_comparisons, table
 
 REPEATS = 3
@@ -65,10 +64,7 @@ def write_for_vowpal_wabbit(frame: polars.DataFrame, path: Path) -> None:
 
 
 def train(folder: Path, results: list[dict], *options: object) -> float:
-    seconds, result = timed_train(folder / "train", "--test", folder / "test", "--workers", 2, *options)
-    shutil.rmtree(folder / "store")
-    results.append(result)
-    return seconds
+    return train_afresh(folder / "train", results, "--test", folder / "test", *options)
 
 
 def vowpal_wabbit(folder: Path, labels: np.ndarray, losses: list[float], *options: object) -> float:

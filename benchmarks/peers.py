@@ -1,7 +1,6 @@
 """From a file to a model, beside scikit-learn behind today's readers. Whole processes."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -11,7 +10,7 @@ import numpy as np
 import polars
 
 import lambdaml
-from benchmarks.common import phases, timed, timed_train
+from benchmarks.common import timed, train_afresh
 from benchmarks.page import Comparison, medians, publish, publish_comparisons, table
 from benchmarks.tables import click_log, numbers
 
@@ -79,17 +78,9 @@ print(json.dumps([float(model.inertia_), model.n_iter_]))
 """
 
 
-class Run(NamedTuple):
-    seconds: float
-    result: dict
-    phases: dict[str, float]
-
-
-def train(path: Path, runs: list[Run], *options: object) -> float:
-    seconds, result = timed_train(path, "--workers", 2, *options)
-    assert result["converged"]
-    runs.append(Run(seconds, result, phases(result)))
-    shutil.rmtree(path.parent / "store")
+def train(path: Path, runs: list[dict], *options: object) -> float:
+    seconds = train_afresh(path, runs, *options)
+    assert runs[-1]["converged"]
     return seconds
 
 
@@ -106,7 +97,7 @@ class Dense(NamedTuple):
 
 
 def on_numbers(work: str, frame: polars.DataFrame, path: Path, kind: str, target: float) -> Dense:
-    runs, peaks = list[Run](), list[str]()
+    runs, peaks = list[dict](), list[str]()
     ours, theirs, reading = medians(
         REPEATS,
         lambda: train(path, runs),
@@ -116,14 +107,14 @@ def on_numbers(work: str, frame: polars.DataFrame, path: Path, kind: str, target
     saved, y = np.load(f"{path}.npz"), frame["label"].to_numpy()
     scores = frame.drop("label").to_numpy() @ saved["weight"] + saved["bias"]
     objective = np.logaddexp(0, (1 - 2 * y) * scores).mean() + np.square(saved["weight"]).sum() / (2 * len(y))
-    assert abs(objective / runs[0].result["objective"] - 1) < GAP
+    assert abs(objective / runs[0]["objective"] - 1) < GAP
 
-    own_peak = median(sum(rank["peak_mb"] for rank in run.result["ranks"]) for run in runs) * 2**20 / 1e6
+    own_peak = median(sum(rank["peak_mb"] for rank in run["ranks"]) for run in runs) * 2**20 / 1e6
     their_peak = median(map(int, peaks)) * 1024 / 1e6
     share = own_peak / their_peak
     memory = work, f"{own_peak:,.0f}", f"{their_peak:,.0f}", f"{share:.2f}", "yes" if share <= 1 / 3 else "**no**"
-    spent = [median(run.seconds - sum(run.phases.values()) for run in runs)]
-    spent += [median(run.phases[phase] for run in runs) for phase in ("load", "compute", "wait", "save")]
+    spent = [median(run["process_seconds"] - sum(run["phases"].values()) for run in runs)]
+    spent += [median(run["phases"][phase] for run in runs) for phase in ("load", "compute", "wait", "save")]
     time_spent = work, *(f"{seconds:.2f}" for seconds in (theirs / target, reading, *spent))
     return Dense(Comparison(work, ours, "Polars and scikit-learn", theirs, target), memory, time_spent)
 
@@ -131,10 +122,10 @@ def on_numbers(work: str, frame: polars.DataFrame, path: Path, kind: str, target
 def on_clicks(path: Path) -> Comparison:
     """The peer is slow, so it runs once, and may stop a little short of our objective."""
     click_log(1_000_000).write_csv(path)
-    runs = list[Run]()
+    runs = list[dict]()
     (ours,) = medians(3, lambda: train(path, runs))
     theirs, objective = timed("-c", ARROW, path)
-    assert 0 < float(objective) / runs[0].result["objective"] - 1 < 10 * GAP
+    assert 0 < float(objective) / runs[0]["objective"] - 1 < 10 * GAP
     return Comparison("the click log", ours, "Arrow and scikit-learn", theirs, 4)
 
 
@@ -161,14 +152,14 @@ def on_clusters(path: Path) -> Comparison:
     (frame := polars.from_numpy(rows.astype(np.float32))).write_parquet(path)
     lambdaml.train(frame[:1000], model="kmeans", clusters=100, out=start, store=path.with_name("other store"))
     np.save(f"{start}.npy", lambdaml.load(start).centers.astype(np.float32))
-    runs, outputs = list[Run](), list[str]()
+    runs, outputs = list[dict](), list[str]()
     ours, theirs = medians(
         REPEATS,
         lambda: train(path, runs, "--model", "kmeans", "--clusters", 100, "--init", start),
         lambda: peer(outputs, K_MEANS, path, f"{start}.npy"),
     )
     inertia, iterations = json.loads(outputs[0])
-    assert abs(inertia / len(rows) / runs[0].result["objective"] - 1) < 10 * GAP  # the peer sums in float32
+    assert abs(inertia / len(rows) / runs[0]["objective"] - 1) < 10 * GAP  # the peer sums in float32
     return Comparison(f"k-means, 1M x 28, {iterations} iterations", ours, "Polars and scikit-learn", theirs, 1)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import polars
 
-from benchmarks.common import timed, timed_train, write_dense_libsvm
+from benchmarks.common import timed, timed_train, train_afresh, write_dense_libsvm
 from benchmarks.page import DOCS, Comparison, medians, publish, publish_comparisons, table
 
 FIRST_RELEASE, REPEATS = "a6dcadc", 3
@@ -41,21 +41,17 @@ def click_log(rows: int) -> polars.DataFrame:
     return polars.DataFrame({"label": (scores + random.logistic(size=rows) > 0).astype(int), **columns})
 
 
-def train(path: Path, results: list[dict], release: Path | None = None) -> float:
+def train_with_release(release: Path, path: Path, results: list[dict]) -> float:
     store = path.parent / "store"
-    if release:
-        seconds, output = timed("-c", RELEASE, release, "train", path, "--store", store, "--json", "--workers", 2)
-        results.append(json.loads(output))
-    else:
-        seconds, result = timed_train(path, "--workers", 2)
-        results.append(result)
+    seconds, output = timed("-c", RELEASE, release, "train", path, "--store", store, "--json", "--workers", 2)
+    results.append(json.loads(output))
     shutil.rmtree(store)
     return seconds
 
 
 def beside_release(work: str, path: Path, release: Path, target: float) -> Comparison:
     ours, theirs = list[dict](), list[dict]()
-    times = medians(REPEATS, partial(train, path, ours), partial(train, path, theirs, release))
+    times = medians(REPEATS, partial(train_afresh, path, ours), partial(train_with_release, release, path, theirs))
     assert ours[0]["converged"] and ours[0]["objective"] <= theirs[0]["objective"] * (1 + 1e-6)
     return Comparison(work, times[0], "the first release", times[1], target)
 

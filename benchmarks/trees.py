@@ -1,6 +1,5 @@
 """Trees beside LightGBM with two threads, and the two algorithms in a rehearsal. Whole processes."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import polars
 from sklearn.metrics import roc_auc_score
 
 import lambdaml
-from benchmarks.common import timed, timed_train
+from benchmarks.common import timed, train_afresh
 from benchmarks.page import Comparison, medians, publish, publish_comparisons, table
 
 ROWS, TEST_ROWS, REPEATS = 2_000_000, 200_000, 3
@@ -36,11 +35,10 @@ def interactions(rows: int, seed: int) -> polars.DataFrame:
 
 def train(path: Path, results: list[dict], *options: object) -> float:
     out = path.with_name("model")
-    seconds, result = timed_train(path, "--model", "trees", "--label", "label", "--workers", 2, "--out", out, *options)
-    assert (result["state"], result["epochs"]) == ("succeeded", 100)
+    seconds = train_afresh(path, results, "--model", "trees", "--label", "label", "--out", out, *options)
+    assert (results[-1]["state"], results[-1]["epochs"]) == ("succeeded", 100)
     test = interactions(TEST_ROWS, 1)
-    results.append(result | {"auc": roc_auc_score(test["label"], lambdaml.load(out).predict_proba(test)[:, 1])})
-    shutil.rmtree(path.parent / "store")
+    results[-1]["auc"] = roc_auc_score(test["label"], lambdaml.load(out).predict_proba(test)[:, 1])
     return seconds
 
 

@@ -1,7 +1,6 @@
 """Poisson regression beside glum, the choice of a penalty beside scikit-learn, and retraining. Whole processes."""
 
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import polars
 
 import lambdaml
-from benchmarks.common import timed, timed_train
+from benchmarks.common import timed, train_afresh
 from benchmarks.page import Comparison, medians, publish, publish_comparisons, table
 from benchmarks.tables import click_log, numbers
 
@@ -38,10 +37,8 @@ LogisticRegressionCV(Cs=Cs, cv=5, scoring="neg_log_loss").fit(frame.drop("label"
 
 
 def train(path: Path, results: list[dict], *options: object) -> float:
-    seconds, result = timed_train(path, "--workers", 2, "--label", "label", *options)
-    assert result["converged"]
-    shutil.rmtree(path.parent / "store")
-    results.append(result)
+    seconds = train_afresh(path, results, "--label", "label", *options)
+    assert results[-1]["converged"]
     return seconds
 
 
