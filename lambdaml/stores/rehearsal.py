@@ -128,6 +128,7 @@ class RehearsedStore(DurableStore):
         self.url = url
         self.profile = replace(service.profile, can_sum=False)  # a folder cannot sum, as the parameter server does
         self._inner, self._service, self._meter = inner, service.name, meter
+        self._bills_by_size = service.bills_by_size
         kind, table = "cache" if self.profile.volatile else service.name, network.table
         self._put_seconds, self._get_seconds = table[f"{kind}.put_seconds"], table[f"{kind}.get_seconds"]
         self._cpu_seconds = table[f"{kind}.cpu_seconds"]
@@ -203,7 +204,7 @@ class RehearsedStore(DurableStore):
     def _upload(self, sizes: list[int], began: float) -> None:
         self._round_trips("put", len(sizes), self._put_seconds, self._transfer(self._uplink, sizes, began))
         self._count("bytes_written", sum(sizes))
-        if self._service == "dynamodb":  # deleting an item is billed by its size as well
+        if self._bills_by_size:  # deleting an item is billed by its size as well
             self._count("write_units", sum(2 * math.ceil((size + 1) / KIB) for size in sizes))
 
     def _download(self, requests: int, read: Callable[[], dict[str, bytes]]) -> dict[str, bytes]:
@@ -215,7 +216,7 @@ class RehearsedStore(DurableStore):
     def _receive(self, sizes: list[int], began: float) -> None:
         _sleep_until(self._transfer(self._downlink, sizes, began))
         self._count("bytes_read", sum(sizes))
-        if self._service == "dynamodb":
+        if self._bills_by_size:
             self._count("read_units", sum(size // (4 * KIB) for size in sizes))
 
     def _round_trips(self, verb: str, requests: int, seconds: float, began: float | None = None) -> float:
@@ -224,7 +225,7 @@ class RehearsedStore(DurableStore):
         sent = self._processor.use(began, requests * self._cpu_seconds)
         _sleep_until(answered := sent + math.ceil(requests / PARALLEL_REQUESTS) * seconds)
         self._count(verb, requests)
-        if self._service == "dynamodb" and verb == "get":
+        if self._bills_by_size and verb == "get":
             self._count("read_units", requests)
         return answered
 

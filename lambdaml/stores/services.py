@@ -34,6 +34,7 @@ class Service:
     is_local: bool = False
     is_durable: bool = False  # whether it can list, and keep files
     is_billed: bool = False  # whether it is an AWS service that bills requests, and can be reached from anywhere
+    bills_by_size: bool = False  # whether it bills units of data written and read, and not requests
     suggested_url: str | None = None  # what ``plan`` suggests as a --channel; "" for none, and None not to try it
 
 
@@ -43,7 +44,14 @@ _REDIS = Service("redis", "redis", REDIS, suggested_url="redis://HOST")
 SERVICES = {  # by the URL's scheme
     "file": Service("folder", "folder", FOLDER, is_local=True, is_durable=True),
     "s3": Service("s3", "s3", S3, is_durable=True, is_billed=True, suggested_url=""),
-    "dynamodb": Service("dynamodb", "dynamodb", DYNAMODB, is_billed=True, suggested_url="dynamodb://{stack}-messages"),
+    "dynamodb": Service(
+        "dynamodb",
+        "dynamodb",
+        DYNAMODB,
+        is_billed=True,
+        bills_by_size=True,
+        suggested_url="dynamodb://{stack}-messages",
+    ),
     "redis": _REDIS,
     "rediss": _REDIS,
     "memcached": Service("memcached", "memcached", memcached(_CACHE_BYTES)),
