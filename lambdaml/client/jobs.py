@@ -128,7 +128,7 @@ def resume(record: Record, changes: Mapping[str, Any], observer: Observer, passw
     for remark in remarks:
         observer.say(remark)
     target = target_at(generation.site)
-    if isinstance(task, ScriptTask):
+    if task.runs_user_programs:
         target = target.for_scripts()  # it may have begun on the worker function, when the stack had one zip
     check_before_start(target, options, password, observer)
     target.check_concurrency(options.workers or generation.workers)

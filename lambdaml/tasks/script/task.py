@@ -57,6 +57,7 @@ class ScriptOptions(JobOptions):
 
 class ScriptTask(Task, frozen=True, kw_only=True):
     options_class: ClassVar = ScriptOptions
+    runs_user_programs: ClassVar = True
     has_output: ClassVar = True
     closes_its_messages: ClassVar = False
 
