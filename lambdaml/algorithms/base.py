@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lambdaml.algorithms.objective import Objective, Vector
+from lambdaml.errors import counted
 from lambdaml.options import WEIGHT, option
 from lambdaml.sync.group import Group
 
@@ -77,6 +78,7 @@ class Algorithm:
 
     needs: ClassVar[str] = "gradient"  # of the model kind: see ``ModelKind.offers``
     unit: ClassVar[str] = "epochs"  # what ``state.epoch`` counts, and the option that limits it
+    lost_by_resizing: ClassVar[str] = "Momentum, curvature history, duals and the place within the epoch"
     is_asynchronous: ClassVar[bool] = False
     takes_l1: ClassVar[bool] = False
     replicated: ClassVar[bool] = True  # every rank has the same state, so that a checkpoint needs only rank 0's
@@ -93,6 +95,14 @@ class Algorithm:
     def finished(self, state: State) -> bool:
         """Whether the work that was asked for is done, or more rounds would not help."""
         return False
+
+    def describe_work(self, epochs: int) -> str:
+        """Why a job ended that did all the work that was asked for."""
+        return f"It ran its {counted(epochs, self.unit)}."
+
+    def describe_shortfall(self, epochs: int, rounds: int) -> str:
+        """What is missing from a job that --max-rounds has ended."""
+        return f"It had not converged after {counted(rounds, 'rounds')}."
 
     def planned_steps(self, objective: Objective) -> int | None:
         """The ``state.step`` at which it will finish, if that is fixed beforehand."""

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from lambdaml.algorithms.base import Demand, JobSize, State, Synchronous
 from lambdaml.algorithms.objective import Objective, Vector
+from lambdaml.errors import counted
 from lambdaml.options import POSITIVE, option
 from lambdaml.sync.group import Group, gather_bytes
 
@@ -53,12 +54,19 @@ class BoostingObjective(Objective):
 class Boosting(Synchronous):
     needs: ClassVar[str] = "trees"
     unit: ClassVar[str] = "trees"
+    lost_by_resizing: ClassVar[str] = ""
 
     lr: float = option(0.1, POSITIVE, "the learning rate")
     trees: int = 100  # an option of the model
 
     def finished(self, state: State) -> bool:
         return state.epoch >= self.trees
+
+    def describe_work(self, epochs: int) -> str:
+        return f"It grew its {counted(epochs, self.unit)}."
+
+    def describe_shortfall(self, epochs: int, rounds: int) -> str:
+        return f"It grew only {epochs} of its trees."
 
     def init(self, model: Vector, epoch: int, objective: Objective, group: Group) -> State:
         assert isinstance(objective, BoostingObjective)

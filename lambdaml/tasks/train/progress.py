@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from lambdaml.algorithms.base import State
+from lambdaml.algorithms.base import Algorithm, State
 from lambdaml.algorithms.objective import Vector
 from lambdaml.errors import counted
 from lambdaml.runtime.checkpoints import Checkpoint
@@ -72,14 +72,16 @@ def parts_to_review(options: TrainOptions, *, knows_objective: bool) -> list[str
     return [part for part, is_needed in needed.items() if is_needed]
 
 
-def ran_all_epochs(epochs: int, unit: str = "epochs") -> StopReason:
-    return StopReason(EPOCHS, "succeeded", f"It {'grew' if unit == 'trees' else 'ran'} its {counted(epochs, unit)}.")
+def ran_all_epochs(algorithm: Algorithm, epochs: int) -> StopReason:
+    return StopReason(EPOCHS, "succeeded", algorithm.describe_work(epochs))
 
 
-def warn_of_ending(reason: StopReason, most_rounds: int | None, epochs: int, earlier: float, final: float) -> list[str]:
+def warn_of_ending(
+    algorithm: Algorithm, reason: StopReason, most_rounds: int | None, epochs: int, earlier: float, final: float
+) -> list[str]:
     """``earlier`` and ``final`` are the objective on a sample: at ``LATE_SHARE``, or else 0, and at the end."""
     if reason.code == MAX_ROUNDS.code:
-        return [f"It had not converged after {counted(most_rounds or 0, 'rounds')}. Resume it with more --max-rounds."]
+        return [f"{algorithm.describe_shortfall(epochs, most_rounds or 0)} Resume it with more --max-rounds."]
     if reason.code != EPOCHS or earlier <= 0 or final >= (1 - _CLEAR_FALL) * earlier:
         return []
     return [

@@ -90,8 +90,8 @@ class Trainer:
                 f"It went from {restored.workers} to {counted(workers, 'workers')} after "
                 f"{counted(state.epoch, self.algorithm.unit)}, keeping the global model."
             )
-            if self.algorithm.unit == "epochs":
-                note += " Momentum, curvature history, duals and the place within the epoch were reset."
+            if lost := self.algorithm.lost_by_resizing:
+                note += f" {lost} were reset."
             self.progress.notes.append(note)
         elif self.algorithm.can_resume(state):
             self._saved_state = state
@@ -148,7 +148,7 @@ class Trainer:
             if reason := self.progress.early_stop(self._options):
                 return reason
             if self.algorithm.finished(self.state):
-                has_run = ran_all_epochs(self.state.epoch, self.algorithm.unit)
+                has_run = ran_all_epochs(self.algorithm, self.state.epoch)
                 return UNPROVED if self.algorithm.tests_convergence else has_run
         return MAX_ROUNDS if self._most_rounds and self.progress.algorithm_rounds >= self._most_rounds else None
 
@@ -210,10 +210,9 @@ class Trainer:
         if self._group.rank == 0:
             self._merge(scoring.tree)
             report = evaluator.with_scores(report, scoring)
-        ending = [] if is_optimum else warn_of_ending(reason, self._most_rounds, state.epoch, earlier, sums[-1])
-        if reason is MAX_ROUNDS and self.algorithm.unit == "trees":
-            ending = [f"It grew only {state.epoch} of its trees. Resume it with more --max-rounds."]
-        warnings = report.warnings + ending
+        warnings = [*report.warnings]
+        if not is_optimum:
+            warnings += warn_of_ending(self.algorithm, reason, self._most_rounds, state.epoch, earlier, sums[-1])
         warnings += folds.warnings() if folds else []
         converged = self._has_converged(report)
         if reason is CONVERGED and not converged and self.best_model is not None:

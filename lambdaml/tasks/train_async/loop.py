@@ -125,7 +125,7 @@ class AsyncLoop:
         if reason := self._context.should_stop_alone():
             return reason
         if self._algorithm.finished(self._state):
-            return ran_all_epochs(self._state.epoch)
+            return ran_all_epochs(self._algorithm, self._state.epoch)
         most, done = self._options.max_rounds, self._evaluator.progress.algorithm_rounds + self._rounds()
         return MAX_ROUNDS if most and done >= most else None
 
@@ -231,6 +231,8 @@ class AsyncLoop:
         report = evaluator.final_report(self._rounds(), shared.epoch, snapshot, scoring.tallies())
         report = evaluator.with_scores(report, scoring)
         earlier, final = (0, 0) if shared.best_snapshot else scoring.shares.total
-        warnings = warn_of_ending(shared.ending, self._options.max_rounds, shared.epoch, earlier, final)
+        warnings = warn_of_ending(
+            self._algorithm, shared.ending, self._options.max_rounds, shared.epoch, earlier, final
+        )
         report = replace(report, stale_epochs=shared.progress.stale_epochs, warnings=report.warnings + warnings)
         return Outcome(shared.ending, report.to_dict())
