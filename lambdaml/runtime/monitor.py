@@ -47,7 +47,9 @@ class Monitor:
         self._saved_line: str | None = None
         self._sent = invocation.heartbeat(rank)  # the last heartbeat that was written
         self._logged_faults: set[tuple[str, type]] = set()
-        self._last_regular_beat = time.monotonic()  # those that report progress must not put other duties off
+        # Saving the log and checking on other ranks fall due with the regular heartbeat. Extra ones, which report
+        # progress, do not move this time.
+        self._last_regular_beat = time.monotonic()
         self._writing = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lambdaml-monitor", daemon=True)

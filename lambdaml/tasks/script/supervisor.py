@@ -211,7 +211,7 @@ class Supervisor:
                 child.wait(0.1)
         grace = _COSTLY_GRACE_SECONDS if _STOPS[shared.stop] is MAX_COST else _GRACE_SECONDS
         child.terminate(self._share_of_life(grace))
-        if self._folder:
+        if self._folder:  # now a status of None means that it was killed
             self._folder.save(None, is_trusted=child.status in _ORDERLY_STATUSES)
 
     @contextmanager
