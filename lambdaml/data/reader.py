@@ -151,7 +151,7 @@ def read_all(files: Files, source: Source, labels: LabelKind) -> Iterator[Block]
 
 def base_of(source: Source, schema: Schema) -> int:
     """The index, in this source's blocks, of the model's column 0."""
-    return schema.index_base if source.format == "libsvm" else 0
+    return schema.index_base if source.has_own_indices else 0
 
 
 def check_indices(source: Source, low: int | None, high: int, schema: Schema) -> list[str]:

@@ -175,6 +175,11 @@ class Source(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.format in ("table", "csv")
 
     @property
+    def has_own_indices(self) -> bool:
+        """Whether the file numbers the features, from 0 or from 1."""
+        return self.format == "libsvm"
+
+    @property
     def is_version_1_table(self) -> bool:
         """Such a job keeps that version's column types and float32, which its checkpoints depend on."""
         return self.format == "csv"

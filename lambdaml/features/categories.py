@@ -50,6 +50,7 @@ class Rare(Transform, kw_only=True):
     kind: ClassVar = "rare"
     is_one_hot: ClassVar = True
     replaces_column: ClassVar = False
+    pools_categories: ClassVar = True
 
     def apply(self, batch: Batch) -> Entries:
         return Entries.one_hot(np.where(batch.categories[self.places[0]] == UNSEEN, 0, -1))

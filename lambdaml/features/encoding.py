@@ -29,7 +29,7 @@ class Encoder:
     def __init__(self, schema: Schema) -> None:
         self._schema, self._transforms = schema, [*map(restore, schema.transforms)]
         self._categories = {place: Categories(schema, place) for place in schema.categories}
-        self._pooled = {each.places[0] for each in self._transforms if each.kind == "rare"}
+        self._pooled = {each.places[0] for each in self._transforms if each.pools_categories}
         if self._categories or self._transforms:
             self._direct = direct_places(schema, self._transforms)
             self._direct_firsts, self._firsts = first_features(schema, self._direct)
@@ -174,13 +174,14 @@ def with_means(schema: Schema, means: Any) -> Schema:
 
     Rounding keeps the model file independent of the order of the sum.
     """
-    direct = direct_places(schema, [*map(restore, schema.transforms)])
+    transforms = [*map(restore, schema.transforms)]
+    direct = direct_places(schema, transforms)
     direct_firsts, firsts = first_features(schema, direct)
     means, by_place = np.append(means, 0).astype(np.float32), np.zeros(schema.inputs)
     by_place[direct] = means[direct_firsts]
     by_place[list(schema.categories)] = 0
-    for each, first in zip(schema.transforms, firsts, strict=True):
-        if each.kind == "log":
+    for each, first in zip(transforms, firsts, strict=True):
+        if each.fills_gaps:
             by_place[each.places[0]] = means[first]
     return replace(schema, means=by_place.tolist())
 

@@ -45,7 +45,7 @@ def list_columns(schema: Schema, gaps: Mapping[int, int]) -> list[ColumnUse]:
         uses[place,] = ColumnUse(columns.name(place), kind, schema.width_of(place), gaps.get(place, 0))
     for transform in map(restore, schema.transforms):
         places, name = tuple(transform.places), "*".join(map(columns.name, transform.places))
-        pooled = uses[places].features if transform.kind == "rare" else 0
+        pooled = uses[places].features if transform.pools_categories else 0
         count = gaps.get(places[0], 0) if len(places) == 1 else None
         uses[places] = ColumnUse(name, transform.describe(), transform.width + pooled, count)
     return [uses[places] for places in sorted(uses, key=lambda places: (len(places), places))]

@@ -19,6 +19,7 @@ class Log(Transform, kw_only=True):
     """``sign(x) * log(1 + |x|)``, which every number has."""
 
     kind: ClassVar = "log"
+    fills_gaps: ClassVar = True
 
     def apply(self, batch: Batch) -> Entries:
         values = batch.numbers(place := self.places[0])

@@ -92,7 +92,7 @@ class Graph:
         if_unseen = {}
         for transform, first in zip(self._transforms, firsts, strict=True):
             place, weights = transform.places[0], by_feature[first : first + transform.width]
-            if transform.kind == "rare":
+            if transform.pools_categories:
                 if_unseen[place] = weights[0]
             elif isinstance(transform, Bins):
                 terms.append(self._bins(place, transform.edges, weights))

@@ -37,7 +37,7 @@ def _check_columns(earlier: EarlierModel, schema: Schema, features: NDArray[np.i
     theirs, ours = earlier.about.schema, transforms_by_columns(schema)
     for key, (_, transform) in transforms_by_columns(theirs).items():
         kind, columns = key[0], " and ".join(map(shown, key[1:]))
-        if key not in ours and kind != "rare":  # the new rows may have no rare category
+        if key not in ours and not transform.pools_categories:  # the new rows may have no rare category
             raise earlier.misfit(f"it reads {columns} as {transform.describe()}, and this job does not")
         if key in ours and ours[key][1].partition() != transform.partition():
             raise earlier.misfit(f"its {kind} features of {columns} have other edges or buckets than this job's")

@@ -26,6 +26,7 @@ from lambdaml.features.classes import LabelCoder, list_classes
 from lambdaml.features.encoding import Encoder, fill_gaps, note_filled, report
 from lambdaml.features.names import list_columns
 from lambdaml.features.outcome import ColumnUse, Fit, NotText
+from lambdaml.features.transform import restore
 from lambdaml.sync.group import Group, reduce_bytes
 from lambdaml.tasks.train.assembling import assemble, batches_of
 from lambdaml.tasks.train.limits import Limits
@@ -161,8 +162,9 @@ def _with_training_types(test: Source, schema: Schema) -> Source:
 
 
 def _notes_on_rows(source: Source, whole: Survey, labels: LabelKind, schema: Schema) -> list[str]:
-    binned = {each.places[0] for each in schema.transforms if each.kind == "bins"}
-    filled = sum(count for place, count in whole.gaps.items() if place not in binned)
+    transforms = map(restore, schema.transforms)
+    unfilled = {each.places[0] for each in transforms if each.replaces_column and not each.fills_gaps}
+    filled = sum(count for place, count in whole.gaps.items() if place not in unfilled)
     dropped = note_dropped(source.name, whole.unlabelled, whole.totals, whole.weightless, labels)
     return [*dropped, *note_filled(source.name, 0 if schema.is_raw else filled)]
 
@@ -191,7 +193,7 @@ def fit_schema(
 ) -> Fit:
     """The schema that all ranks' rows imply. ``share`` is below 1 if they are only a sample."""
     source = holding.source
-    base = 0 if source.format == "libsvm" and whole.low == 0 else 1
+    base = 0 if source.has_own_indices and whole.low == 0 else 1
     schema = outline(source) or Schema(features=source.width or 0, index_base=base)
     found = whole.high + 1 - base_of(source, schema)
     if source.width is not None and found > source.width:
