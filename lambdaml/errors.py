@@ -52,6 +52,11 @@ def counted(count: int, plural: str) -> str:
     return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
+def by_count(count: int, singular: str, plural: str) -> str:
+    """The words that agree with that many things, such as ``has`` or ``have``."""
+    return singular if count == 1 else plural
+
+
 def abridge(names: Sequence[str], most: int) -> str:
     """``a, b, c``, or ``a, b and 7 more`` if there are more than ``most``."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

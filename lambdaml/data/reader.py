@@ -16,7 +16,7 @@ from lambdaml.data.readers.lines import read_text
 from lambdaml.data.readers.tagged import relabel
 from lambdaml.data.source import LabelKind, LabelRange, RowFault, Schema, Source
 from lambdaml.data.streams import clean_lines, encoding_of
-from lambdaml.errors import InputError
+from lambdaml.errors import InputError, by_count, counted
 from lambdaml.extras import check_installed
 from lambdaml.options import load_class
 
@@ -175,10 +175,13 @@ def has_no_rows(name: str, unlabelled: int, weightless: int) -> InputError:
 
 
 def note_dropped(name: str, rows: int, totals: int, weightless: int, labels: LabelKind) -> list[str]:
-    notes = [f"{weightless:,} rows of {name} have a weight of 0, and are dropped."] if weightless else []
-    if rows:
-        lack = "only empty cells" if labels == "none" else "no label"
-        notes.append(f"{rows:,} rows of {name} have {lack}, and are dropped.")
+    faults = {"a weight of 0": weightless, "only empty cells" if labels == "none" else "no label": rows}
+    notes = [
+        f"{counted(count, 'rows')} of {name} {by_count(count, 'has', 'have')} {fault}, and "
+        f"{by_count(count, 'is', 'are')} dropped."
+        for fault, count in faults.items()
+        if count
+    ]
     if totals:
         place = name if totals == 1 else f"{totals:,} files of {name}"
         notes.append(f"The last row of {place} holds totals, and is left out.")

@@ -130,3 +130,9 @@ def _may_be_among(fingerprints: NDArray[np.intp], known: Iterable[str]) -> NDArr
 def _may_be_blank(codes: NDArray[np.uint8]) -> NDArray[np.bool_]:
     """Whether each byte may belong to a blank."""
     return (codes <= ord(" ")) | (codes > 127)
+
+
+def warn_of_no_dates(count: int, example: str, where: str = "") -> str:
+    if count == 1:
+        return f"1 cell{where}, {example}, is not a date, and counts as missing."
+    return f"{count:,} cells{where}, such as {example}, are not dates, and count as missing."

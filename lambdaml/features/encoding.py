@@ -14,8 +14,8 @@ from lambdaml.data.block import Block
 from lambdaml.data.cells import shown
 from lambdaml.data.dataset import Dataset
 from lambdaml.data.source import Schema
-from lambdaml.errors import InputError
-from lambdaml.features.batch import Batch, Remarks
+from lambdaml.errors import InputError, by_count, counted
+from lambdaml.features.batch import Batch, Remarks, warn_of_no_dates
 from lambdaml.features.categories import UNSEEN, Categories
 from lambdaml.features.transform import Entries, Transform, restore
 from lambdaml.sync.group import Group
@@ -114,21 +114,19 @@ def report(remarks: Remarks, name: str) -> tuple[list[str], list[str]]:
             "of the training data. Write them as it did, or like 2025-01-31."
         )
     notes, warnings = [], []
-    if remarks.unseen.count:
+    if count := remarks.unseen.count:
         notes.append(
-            f"{remarks.unseen.count:,} cells of {name} hold a category that training never saw, such as "
-            f"{remarks.unseen.example}, and count as missing."
+            f"{counted(count, 'cells')} of {name} {by_count(count, 'holds', 'hold')} a category that training never "
+            f"saw, such as {remarks.unseen.example}, and {by_count(count, 'counts', 'count')} as missing."
         )
-    if remarks.no_dates.count:
-        warnings.append(
-            f"{remarks.no_dates.count:,} cells of {name}, such as {remarks.no_dates.example}, are no dates, and count "
-            "as missing."
-        )
+    if count := remarks.no_dates.count:
+        warnings.append(warn_of_no_dates(count, remarks.no_dates.example, f" of {name}"))
     return notes, warnings
 
 
 def note_filled(name: str, count: int) -> list[str]:
-    return [f"{count:,} missing numbers of {name} get the training mean."] if count else []
+    subject = f"{counted(count, 'missing numbers')} of {name}"
+    return [f"{subject} {by_count(count, 'gets', 'get')} the training mean."] if count else []
 
 
 def direct_places(schema: Schema, transforms: Sequence[Transform]) -> NDArray[np.intp]:

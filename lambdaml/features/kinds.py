@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from lambdaml.data.source import Columns
 from lambdaml.errors import InputError
 from lambdaml.features import vocabulary
+from lambdaml.features.batch import warn_of_no_dates
 from lambdaml.features.dates import Date, DateFindings
 from lambdaml.features.profile import Profile
 
@@ -34,7 +35,7 @@ def choose_date(columns: Columns, place: int, found: DateFindings) -> tuple[Date
     if not found.dates or found.dates < least_share * (found.dates + found.no_dates.count):
         if not is_asked:
             return None, []
-        what = f"most cells, such as {found.no_dates.example}, are no dates" if found.no_dates.count else "it is empty"
+        what = f"most cells, such as {found.no_dates.example}, are not dates" if found.no_dates.count else "it is empty"
         raise InputError(f"--feature {name}=date: {what}. Write dates like 2025-01-31 or 2025-01-31 09:30.")
     orders, example = found.possible_orders(), found.needing_order.example
     if given and given not in orders:
@@ -53,7 +54,7 @@ def choose_date(columns: Columns, place: int, found: DateFindings) -> tuple[Date
             raise InputError(f"{problem} {remedy}")
         return None, [f"{problem} So they are not read as dates. {remedy}"]
     order = given or (orders[0] if found.needing_order.count else None)
-    warning = f"{found.no_dates.count:,} cells, such as {found.no_dates.example}, are no dates, and count as missing."
+    warning = warn_of_no_dates(found.no_dates.count, found.no_dates.example)
     return found.to_transform(place, order, is_asked=is_asked), [warning] if found.no_dates.count else []
 
 

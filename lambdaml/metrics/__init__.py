@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from lambdaml.errors import by_count, counted
+
 if TYPE_CHECKING:
     from lambdaml.metrics.summary import Summary
 
@@ -201,4 +203,5 @@ def note_unknown_labels(name: str, total: Sequence[float]) -> list[str]:
     tally = Tally(*total)
     if not (unknown := int(tally.rows - tally.known_rows)):
         return []
-    return [f"{unknown:,} rows of {name} have a label that training never saw. They count as wrong, with no loss."]
+    rows = f"{counted(unknown, 'rows')} of {name} {by_count(unknown, 'has', 'have')}"
+    return [f"{rows} a label that training never saw. Such a row counts as wrong, with no loss."]

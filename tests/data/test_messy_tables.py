@@ -186,7 +186,7 @@ def test_new_rows_never_shift_against_a_model_without_names():
     model = lambdaml.load(lambdaml.train(file_of("5.5,1.5,hi\n0.1,1.5,lo\n" * 9)).model)
     for content in (",a,b\n0,5.5,1\n1,0.1,1\n", "label,a,b\nlo,5.5,1\nlo,0.1,1\n", "5.5,1,lo\n0.1,1,?\n"):
         assert predicted(model, content)[0] == ["hi", "lo"]
-    assert "1 rows of data have only empty cells" in predicted(model, "5.5,1\n,\n0.1,1\n")[1]
+    assert "1 row of data has only empty cells, and is dropped." in predicted(model, "5.5,1\n,\n0.1,1\n")[1]
     with pytest.raises(InputError, match="none of the model's classes"):
         predicted(model, "0,5.5,1\n1,0.1,1\n")
 

@@ -66,7 +66,7 @@ def test_a_timestamp_becomes_a_trend_with_hour_weekday_and_month(workers):
 
 def test_cells_that_are_no_dates_are_named_and_counted_as_gaps():
     [shard] = load(table_of(at=[*pd.date_range("2020-01-01", periods=50).date, "", "2020-02-30"]))
-    assert shard.warnings == ["1 cells, such as '2020-02-30' in column 'at', are no dates, and count as missing."]
+    assert shard.warnings == ["1 cell, '2020-02-30' in column 'at', is not a date, and counts as missing."]
     assert [(use.kind, use.gaps) for use in shard.columns] == [("date: trend, weekday, month", 2)]
 
 
@@ -98,7 +98,7 @@ def test_dates_in_both_orders_are_not_read():
 
 
 def test_asking_for_dates_where_there_are_none_is_refused():
-    with pytest.raises(InputError, match="such as 'blue' in column 'at', are no dates"):
+    with pytest.raises(InputError, match="such as 'blue' in column 'at', are not dates"):
         load(table_of(at=["red", "blue"]), feature={"at": "date"})
 
 
@@ -114,5 +114,5 @@ def test_new_rows_in_another_order_are_refused(form):
     np.testing.assert_array_equal(model.predict(pd.DataFrame({"at": days})), model.predict(pd.read_csv(table)))
     with pytest.raises(InputError, match="day and month"):
         model.predict([["01/02/2020"], ["01/13/2020"]])
-    with pytest.warns(UserWarning, match="'soon' in column 'at', are no dates"):
+    with pytest.warns(UserWarning, match="'soon' in column 'at', is not a date"):
         model.predict([["soon"]])

@@ -10,7 +10,7 @@ from lambdaml.data.files import Files
 from lambdaml.data.guessing.columns import Reading
 from lambdaml.data.readers.images import download, opened
 from lambdaml.data.source import DataFile, Source
-from lambdaml.errors import InputError
+from lambdaml.errors import InputError, counted
 
 MOST_IMAGES = 200_000  # each is named in the job's record, which every worker reads
 _SAMPLE, _LARGEST_KEPT_SIDE, _LARGEST_SCALED_SIDE = 64, 256, 224
@@ -24,7 +24,8 @@ def describe_images(files: Files, source: Source, images: list[DataFile], readin
         _check_class_folders(source, images)
     shape, notes = (_model_shape(source.name, reading), []) if reading.schema else _choose_shape(files, images)
     if others := sorted({*source.files} - {*images}, key=lambda file: file.url):
-        notes.append(f"{len(others):,} files that are not JPEG or PNG images, such as {others[0].url}, are not read.")
+        skipped = counted(len(others), "other files")
+        notes.append(f"Only JPEG and PNG images are read, and not {skipped}, such as {others[0].url}.")
     described = replace(source, format="images", files=images, passed_over=others, notes=notes)
     return replace(described, image_shape=shape, width=math.prod(shape), keeps_file_names=bool(reading.keep))
 

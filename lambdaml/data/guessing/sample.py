@@ -16,7 +16,7 @@ from lambdaml.data.cells import (
 from lambdaml.data.guessing.dialect import Row, usual_width
 from lambdaml.data.guessing.header import Hints, is_header
 from lambdaml.data.source import normalise_name, title_of
-from lambdaml.errors import InputError, abridge, suggest
+from lambdaml.errors import InputError, abridge, counted, suggest
 
 _REPEATED_OPTIONS = ("--drop", "--categorical", "--keep")
 _MOST_NAMES_SHOWN = 10
@@ -121,7 +121,7 @@ def take_sample(name: str, head: list[Row], later: list[Row], delimiter: str, hi
     filled = max(_filled_width(row) for row in [first, *rest])
     if filled > len(first) or (len(first) < width and not has_header):
         raise InputError(
-            f"{name}, line {first_line + 1}: it has {len(first)} cells, but most lines have {width}. "
+            f"{name}, line {first_line + 1}: it has {counted(len(first), 'cells')}, but most lines have {width}. "
             "Correct the row; if it is a header, give every column a name."
         )
     if filled > width and rest:

@@ -19,6 +19,7 @@ from lambdaml.data.cells import TOTALS
 from lambdaml.data.readers.table import TableReader
 from lambdaml.data.records import BadQuote, read_records
 from lambdaml.data.source import LabelKind, RowFault, Source
+from lambdaml.errors import counted
 
 _BLOCK_BYTES = 512 << 10  # Arrow then works within a core's cache. A row must fit in one
 
@@ -144,7 +145,7 @@ class DelimitedReader(TableReader):
                 if not (any(cells) or is_gap):
                     empty_rows += len(found) > 1
                 elif len(cells) != count:
-                    raise RowFault(line, f"it has {len(cells)} cells, not {count}. Correct the row")
+                    raise RowFault(line, f"it has {counted(len(cells), 'cells')}, not {count}. Correct the row")
                 elif b"\0" in split[line]:
                     raise RowFault(line, "it holds a NUL byte. Remove it")
                 elif cells != self._header:
