@@ -43,7 +43,7 @@ test-aws: ready
 	$(BIN)/pytest tests/on_aws --on-aws
 
 chaos: ready
-	$(BIN)/pytest -n 2 --chaos
+	$(BIN)/pytest -n 3 --dist worksteal --chaos
 
 # Compiled as an installed copy is. Where Python may not cache byte code, every worker would compile it again.
 ready: .venv/dev
