@@ -146,33 +146,60 @@ def aws(ministack, monkeypatch):
 
 
 @pytest.fixture
-def table(ministack):
-    name = f"table-{secrets.token_hex(6)}"
-    boto3.client("dynamodb").create_table(
-        TableName=name,
-        BillingMode="PAY_PER_REQUEST",
-        AttributeDefinitions=[{"AttributeName": "key", "AttributeType": "S"}],
-        KeySchema=[{"AttributeName": "key", "KeyType": "HASH"}],
-    )
-    return name
+def make_table(ministack):
+    names = []
+
+    def make(name):
+        boto3.client("dynamodb").create_table(
+            TableName=name,
+            BillingMode="PAY_PER_REQUEST",
+            AttributeDefinitions=[{"AttributeName": "key", "AttributeType": "S"}],
+            KeySchema=[{"AttributeName": "key", "KeyType": "HASH"}],
+        )
+        names.append(name)
+        return name
+
+    client = boto3.client("dynamodb")  # now, since a test may change the endpoint
+    yield make
+    for name in names:
+        client.delete_table(TableName=name)
 
 
-@pytest.fixture(scope="session")
-def zips(tmp_path_factory):
+@pytest.fixture
+def table(make_table):
+    return make_table(f"table-{secrets.token_hex(6)}")
+
+
+def build_zips(tmp_path_factory, folder_name, runtime):
     """A folder with code.zip and code-user.zip, and with each unpacked under its stem, as Lambda would."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "task"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / folder_name
     included = ["examples/custom_handler.py", "tests/support/probe.py", "tests/support/injected/faults.py"]
     words = [word for path in included for word in ("--include", servers.ROOT / path)]
     with folder.with_suffix(".lock").open("w") as lock:  # building takes minutes, so pytest's processes share one build
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
             draft = tmp_path_factory.mktemp("zips")
-            cli("package", *local_lambda.THIS_RUNTIME, *words, "--out", draft / "code.zip")
+            cli("package", *runtime, *words, "--out", draft / "code.zip")
             for stem in ("code", "code-user"):
                 shutil.unpack_archive(draft / f"{stem}.zip", draft / stem)
             draft.rename(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def zips(tmp_path_factory):
+    """For the Python that runs the tests."""
+    return build_zips(tmp_path_factory, "task", local_lambda.THIS_RUNTIME)
+
+
+@pytest.fixture(scope="session")
+def default_runtime(tmp_path_factory):
+    """Settings of ``make_lambda`` for the default Python, whose zip has LightGBM."""
+    if not (local_lambda.DEFAULT_PYTHON / "runtime").exists():
+        pytest.skip("scripts/install-servers.sh could not get that Python")
+    folder = build_zips(tmp_path_factory, "default-task", local_lambda.THIS_ARCHITECTURE)
+    return {"code": {stem: folder / stem for stem in ("code", "code-user")}, "python": local_lambda.DEFAULT_PYTHON}
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Trees in the zip for the default runtime, on that runtime's Python."""
 
-import shutil
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
@@ -9,22 +9,14 @@ import pytest
 
 import lambdaml
 from lambdaml.aws.package import MOST_UNPACKED_BYTES
-from lambdaml.aws.runtime import Runtime
-from tests.support import servers
 from tests.support.boosting import problem, stock
-from tests.support.commands import cli_json
-from tests.support.local_lambda import THIS_RUNTIME
-
-PYTHON = servers.ROOT / f".tools/python{Runtime().python}"
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.skipif(not (PYTHON / "runtime").exists(), reason="scripts/install-servers.sh could not get that Python")
-def test_the_default_zip_trains_trees_with_its_own_openmp(make_lambda):
-    built = cli_json("package", *THIS_RUNTIME[2:], "--out", "code.zip")
-    assert built["unpacked_bytes"] < MOST_UNPACKED_BYTES - 15e6
-    shutil.unpack_archive("code.zip", code := Path("code").absolute())
-    service = make_lambda(code=dict.fromkeys(("code", "code-user"), code), python=PYTHON)
+def test_the_default_zip_trains_trees_with_its_own_openmp(make_lambda, default_runtime):
+    code, service = default_runtime["code"]["code"], make_lambda(**default_runtime)
+    with ZipFile(code.with_suffix(".zip")) as archive:
+        assert sum(each.file_size for each in archive.infolist()) < MOST_UNPACKED_BYTES - 15e6
     X, y = problem()
     pd.DataFrame(X, columns=list("abcdef")).assign(y=y).to_parquet("rows.parquet")
     for algorithm in ("leaf-refit", "data-parallel"):

@@ -45,16 +45,22 @@ class OnLambda:
         return result
 
 
-def test_lambdas_retries_revive_a_detached_job_whose_ranks_all_died(job, make_lambda):
-    remote = OnLambda(job, make_lambda(retry_seconds=5))
+@pytest.fixture
+def runtime(job, request):
+    """Python 3.11's zip has no LightGBM."""
+    return request.getfixturevalue("default_runtime") if job.settings.get("model") == "trees" else {}
+
+
+def test_lambdas_retries_revive_a_detached_job_whose_ranks_all_died(job, make_lambda, runtime):
+    remote = OnLambda(job, make_lambda(retry_seconds=5, **runtime))
     job.script.set({"do": "kill all", "at": "step 4", "rank": 1})
     name = remote.train(detach=True, worker_timeout=2, checkpoint_every=EVERY_ROUND).job
     wait_until(lambda: remote.status(name)["state"] == "lost")
     assert remote.check_same(name)["generations"] == 2
 
 
-def test_every_event_is_delivered_twice_and_once_more_after_the_end(job, make_lambda):
-    remote = OnLambda(job, service := make_lambda())
+def test_every_event_is_delivered_twice_and_once_more_after_the_end(job, make_lambda, runtime):
+    remote = OnLambda(job, service := make_lambda(**runtime))
     service.copies = 2
     job.script.set(kill("step 4", 1))
     result = remote.check_same(remote.train(worker_timeout=3, checkpoint_every=EVERY_ROUND).job)

@@ -21,13 +21,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
+from lambdaml.aws.runtime import Runtime
 from tests.support.proxy import Loopback
-from tests.support.servers import wait_until
+from tests.support.servers import ROOT, wait_until
 
-THIS_RUNTIME = (
-    *("--python", f"{sys.version_info.major}.{sys.version_info.minor}"),
-    *("--arch", "arm64" if platform.machine() == "aarch64" else "x86_64"),
-)
+THIS_ARCHITECTURE = ("--arch", "arm64" if platform.machine() == "aarch64" else "x86_64")
+THIS_RUNTIME = ("--python", f"{sys.version_info.major}.{sys.version_info.minor}", *THIS_ARCHITECTURE)
+DEFAULT_PYTHON = ROOT / f".tools/python{Runtime().python}"
 MOST_HOPS = 16
 PAYLOAD_LIMITS = {"Event": 1 << 20, "RequestResponse": 6 << 20}
 
