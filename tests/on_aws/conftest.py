@@ -32,7 +32,8 @@ def stack(is_real, request, tmp_path, monkeypatch):
 @pytest.fixture
 def table_channel(is_real, request):
     """Ask for it before ``stack``, whose local workers must know where the table is."""
-    return f"dynamodb://{_REAL_STACK}-messages" if is_real else f"dynamodb://{request.getfixturevalue('table')}"
+    table = f"{_REAL_STACK}-messages" if is_real else request.getfixturevalue("make_table")("lambdaml-messages")
+    return f"dynamodb://{table}"
 
 
 @pytest.fixture
