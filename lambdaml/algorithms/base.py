@@ -78,6 +78,7 @@ class Algorithm:
 
     needs: ClassVar[str] = "gradient"  # of the model kind: see ``ModelKind.offers``
     unit: ClassVar[str] = "epochs"  # what ``state.epoch`` counts, and the option that limits it
+    # What is reset when a job resumes with another number of workers. It is the subject of a note, or "" for none.
     lost_by_resizing: ClassVar[str] = "Momentum, curvature history, duals and the place within the epoch"
     is_asynchronous: ClassVar[bool] = False
     takes_l1: ClassVar[bool] = False
@@ -97,7 +98,7 @@ class Algorithm:
         return False
 
     def describe_work(self, epochs: int) -> str:
-        """Why a job ended that did all the work that was asked for."""
+        """The closing sentence of a job that has run all its epochs."""
         return f"It ran its {counted(epochs, self.unit)}."
 
     def describe_shortfall(self, epochs: int, rounds: int) -> str:

@@ -51,7 +51,7 @@ class Transform(msgspec.Struct, kw_only=True, dict=True):
     replaces_column: ClassVar[bool] = True  # else it only adds features
     is_one_hot: ClassVar[bool] = False  # whether a row sets at most one of its features, to 1
     fills_gaps: ClassVar[bool] = False  # whether a missing number gets the training mean of its feature
-    pools_categories: ClassVar[bool] = False  # whether its feature stands for all that are not its column's categories
+    pools_categories: ClassVar[bool] = False  # whether its one feature stands for all rare and unseen categories
 
     places: list[int]  # among the table's input columns
 

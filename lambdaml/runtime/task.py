@@ -30,7 +30,7 @@ class Task(Struct, frozen=True, kw_only=True):
     options_class: ClassVar[type[JobOptions]] = JobOptions
     command_help: ClassVar[str | None] = None  # if set, its registered name is a command that takes its options
     replaces_single_workers: ClassVar[bool] = False  # a worker that dies after ``leave_group`` is replaced alone
-    runs_user_programs: ClassVar[bool] = False  # if so, its workers need the user's packages, and not ours
+    runs_user_programs: ClassVar[bool] = False  # if so, it runs on the function that has the user's packages
     has_output: ClassVar[bool] = False  # whether it writes output for the watching command to print
     closes_its_messages: ClassVar[bool] = True  # if False, the channel is searched for leftovers at the job's end
     channel_keys: ClassVar[tuple[str, ...]] = ()  # the keys that it writes below ``Context.channel_prefix``

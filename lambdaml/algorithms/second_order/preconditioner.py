@@ -64,7 +64,7 @@ def measure_curvature(
 
 
 def _remember_flat_directions(state: State, diagonal: Vector, problem: Problem, objective: ConvexObjective) -> State:
-    """Along a flat direction, the Hessian's diagonal suggests far too short a step. So keep the true curvature."""
+    """Store the curvature along each flat direction. The Hessian's diagonal overstates it, which shortens steps."""
     if (flat := objective.flat_directions()) is None:
         return state
     of_penalty = np.bincount(flat.numbers, problem.ridge[: len(flat.moves)] * np.square(flat.moves))
